@@ -27,7 +27,9 @@ FAMILY_SOURCES: dict[str, dict[str, tuple[str, ...]]] = {
     **dict.fromkeys(("rdna3", "rdna4", "cdna", "nvidia"), _MATRIX_SOURCES),
     **dict.fromkeys(("rdna1", "rdna2", "gcn"), _VECTOR_SOURCES),
 }
-KERNEL_SOURCES = tuple(dict.fromkeys(source for sources in FAMILY_SOURCES.values() for source in sources))
+_HOPPER = "sm_90"
+_HOPPER_SOURCES: dict[str, tuple[str, ...]] = {"hopper": HALF_DTYPES}
+KERNEL_SOURCES = tuple({**_MATRIX_SOURCES, **_VECTOR_SOURCES, **_HOPPER_SOURCES})
 
 AMD_KERNEL_FLAGS = ("-O3", "-std=c++20", "-Wall", "-Wextra")
 NVIDIA_KERNEL_FLAGS = ("-O3", "-std=c++20")
@@ -94,9 +96,10 @@ def head_sizes(source: str, kernels: Path = ROOT / "kernels") -> list[int]:
 
 def variants(target: str, kernels: Path = ROOT / "kernels") -> list[tuple[str, str, int]]:
     """The source, dtype and padded head size of each of a target's code objects."""
+    sources = FAMILY_SOURCES[family_of(target) or ""] | (_HOPPER_SOURCES if target == _HOPPER else {})
     return [
         (source, dtype, size)
-        for source, dtypes in FAMILY_SOURCES[family_of(target) or ""].items()
+        for source, dtypes in sources.items()
         for dtype in dtypes
         for size in head_sizes(source, kernels)
     ]
@@ -119,7 +122,8 @@ def _amd_steps(llvm: Llvm, target: str, source: str, flags: Sequence[str], outpu
 
 def _nvidia_step(nvcc: Tool, target: str, source: str, flags: Sequence[str], output: str) -> Step:
     depfile = output.removesuffix(".cubin") + ".d"
-    arguments = ["-x", "cu", "-cubin", f"-arch={target}", *NVIDIA_KERNEL_FLAGS, *flags, "-MD", "-MF", depfile]
+    arch = "-gencode=arch=compute_90a,code=sm_90a" if target == _HOPPER else f"-arch={target}"  # "a" has wgmma.
+    arguments = ["-x", "cu", "-cubin", arch, *NVIDIA_KERNEL_FLAGS, *flags, "-MD", "-MF", depfile]
     return Step(nvcc, [*arguments, source, "-o", output], [source], output, depfile)
 
 

@@ -8,6 +8,7 @@ namespace far {
 
 template <Dtype kDtype>
 FAR_DEVICE void find_deltas(const far_backward_kernel_args &args) {
+  release_next_kernel();
   const far_forward_kernel_args &problem = args.problem;
   const u32 outputs = problem.batch * problem.key_heads * problem.group * problem.query_length;
   const u32 block = problem.first_block + block_index();

@@ -24,8 +24,11 @@
 #define FAR_LOOP_ENTRY(source, entry, Loop, Shape)               \
   FAR_ENTRY(source, entry, Shape::kThreads, Loop<Shape>::Args) { \
     const auto &in_place = FAR_IN_PLACE(args);                   \
-    const Work<Shape> work(*problem_of(&in_place));              \
+    const far_forward_kernel_args &problem = *problem_of(&in_place); \
+    begin_stage<Shape>(&in_place); \
+    const Work<Shape> work(problem, problem.first_block + block_index()); \
     if (work.has_row(0)) Loop<Shape>(in_place, work).run();      \
+    end_stage<Shape>(); \
   }
 
 namespace far {
@@ -34,6 +37,25 @@ constexpr Dtype kBuiltDtype = Dtype::FAR_DTYPE;
 
 FAR_DEVICE const far_forward_kernel_args *problem_of(const far_forward_kernel_args *args) { return args; }
 FAR_DEVICE const far_forward_kernel_args *problem_of(const far_backward_kernel_args *args) { return &args->problem; }
+
+// Where a stage may start before the one ahead of it has ended (see far_stage): the merge kernel waits for the forward
+// loop, and dQ's loop for the deltas. dK's loop runs beside dQ's, but must not end first, since later work waits for
+// it alone.
+template <class S>
+FAR_DEVICE void begin_stage(const far_forward_kernel_args *) {
+  release_next_kernel();
+}
+template <class S>
+FAR_DEVICE void begin_stage(const far_backward_kernel_args *) {
+  if constexpr (!S::kTransposed) {
+    await_previous_kernel();
+    release_next_kernel();
+  }
+}
+template <class S>
+FAR_DEVICE void end_stage() {
+  if constexpr (S::kTransposed) outlast_previous_kernel();
+}
 
 // This code object's entry in a table of tiles.
 template <class Entry>

@@ -47,6 +47,7 @@ FAR_DEVICE void merge_splits(const far_forward_kernel_args &args) {
   const u32 channel = item % row_items * FAR_MERGE_CHANNELS;
   const bool exists = output < args.batch * heads * args.query_length;
 
+  await_previous_kernel();
   Partial merged = {{}, no_keys_yet()};
   if (exists) {
     _Pragma("unroll 4") for (int split = static_cast<int>(slice); split < args.splits; split += args.merge_slices) {

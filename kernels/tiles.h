@@ -19,6 +19,7 @@
 #define FAR_VECTOR_HEAD_SIZES 40, 64, 80, 128, 160, 256, 384, 512, 640, 1024
 #define FAR_BACKWARD_HEAD_SIZES 32, 48, 64, 80, 96, 128, 160, 192, 256
 #define FAR_VECTOR_BACKWARD_HEAD_SIZES 64, 128, 256
+#define FAR_HOPPER_HEAD_SIZES 32, 48, 64, 80, 96, 128, 160, 192, 256
 #define FAR_APPEND_HEAD_SIZES 1024
 
 /* Those that most models have come in alternative tilings too, from the sources <source>_t<tiling>. */
@@ -93,6 +94,24 @@ typedef struct far_vector_backward_tile_set {
   far_vector_tile queries, keys;
 } far_vector_backward_tile_set;
 
+/* hopper.hip: each consumer, a group of four waves, owns FAR_CONSUMER_ROWS rows. */
+enum { FAR_CONSUMER_ROWS = 64, FAR_MOST_CONSUMERS = 3, FAR_PANEL_CHANNELS = 64 };
+#define FAR_HOPPER_LARGEST_WITH_THREE 96 /* Above this head size, three consumers lack registers. */
+
+typedef struct far_hopper_tile {
+  int consumers;
+  int keys;          /* Per step of the loop. */
+  int stages;        /* Buffers of K, and of V. */
+  int query_buffers; /* 2 fetches the next tile's Q early, and stores through shared memory. */
+  int resident_queries;
+  int step_ns; /* By which the planner chooses a tile. */
+} far_hopper_tile;
+
+typedef struct far_hopper_tile_set {
+  int head_size;
+  far_hopper_tile by_consumers[FAR_MOST_CONSUMERS];
+} far_hopper_tile_set;
+
 /* A matrix family's tilings from 1 up. The kernels for which they give no tile exist in tiling 0 alone. */
 typedef struct far_alternatives {
   far_tile_set forward[FAR_ALTERNATIVES][FAR_ALTERNATIVE_SIZES];
@@ -102,6 +121,7 @@ typedef struct far_alternatives {
 #include "tiles/alternatives.h"
 #include "tiles/backward.h"
 #include "tiles/cdna.h"
+#include "tiles/hopper.h"
 #include "tiles/nvidia.h"
 #include "tiles/rdna3.h"
 #include "tiles/rdna4.h"
@@ -136,6 +156,12 @@ typedef struct far_alternatives {
    FAR_NVIDIA_ROWS(2 * (tile).passing, head_size) +                               \
    FAR_OVERLAID(FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, transposed),      \
                 FAR_NVIDIA_ROWS(2 * FAR_BACKWARD_ROWS(tile), head_size), (tile).resident))
+
+/* Q, K and V in whole panels, then the barriers and the pieces. */
+#define FAR_PANELS_BYTES(rows, channels) \
+  ((rows) * 2 * FAR_PANEL_CHANNELS * (((channels) + FAR_PANEL_CHANNELS - 1) / FAR_PANEL_CHANNELS))
+#define FAR_HOPPER_SHARED_BYTES(head_size, tile) \
+  (FAR_PANELS_BYTES((tile).query_buffers * (tile).consumers * FAR_CONSUMER_ROWS + 2 * (tile).stages * (tile).keys, head_size) + 1024)
 
 /* A vector workgroup's extents. */
 #define FAR_VECTOR_ROWS(tile) ((tile).threads / (tile).row_lanes * (tile).thread_rows)

@@ -51,8 +51,8 @@ class Work {
   Sequence sequence;
   int key_begin, key_end;  // The keys to visit; possibly none.
 
-  FAR_DEVICE explicit Work(const far_forward_kernel_args &args) : args_(args) {
-    place(args.first_block + block_index());
+  FAR_DEVICE Work(const far_forward_kernel_args &args, u32 block) : args_(args) {
+    place(block);
 
     const int first_position = position(row(0));
     const int last_position = position(row(S::kRows - 1));

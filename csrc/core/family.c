@@ -45,7 +45,7 @@ static const far_family nvidia = {NVIDIA, .wide_tiles = far_nvidia_wide_tiles,
                                   .backward_tiles = far_nvidia_backward_tiles, .matrix_gflops = 200,
                                   .vector_gflops = 45};
 static const far_family hopper = {NVIDIA, .wide_tiles = far_hopper_wide_tiles,
-                                  .backward_tiles = far_hopper_backward_tiles, .matrix_gflops = 1000,
+                                  .backward_tiles = far_hopper_backward_tiles, .hopper_tiles = far_hopper_tiles, .overlaps_kernels = true, .matrix_gflops = 1000,
                                   .vector_gflops = 120};
 
 const char far_supported_targets[] =

@@ -7,53 +7,52 @@ enum {
   LAUNCHES_PER_SECOND = 4, /* Windows resets a GPU that stays busy for two seconds. */
 };
 
-static int64_t divide_up(int64_t count, int64_t step) { return (count + step - 1) / step; }
-static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-static int64_t clamp(int64_t value, int64_t least, int64_t most) {
-  return value < least || most < least ? least : smaller(value, most);
+static bool has_score_options(const far_forward_args *args) {
+  return args->softcap != 0 || args->alibi_slopes || args->dropout_p != 0;
+}
+
+/* A plain kernel orders raw scores, so its scale must be positive, and stay normal when multiplied by log2(e). */
+bool far_has_plain_scores(const far_forward_args *args) {
+  return !has_score_options(args) && !args->mask.data && args->softmax_scale > 1e-30F && args->softmax_scale < 1e30F;
 }
 
 bool far_suits_special_kernel(const far_geometry *geometry, const far_forward_args *args) {
   if (geometry->threads == 0) return false;
   const int64_t widest_stride = INT32_MAX / far_dtype_bytes(args->dtype) / geometry->keys;
-  if (args->k.token_stride > widest_stride || args->v.token_stride > widest_stride) return false;
-  return args->softcap == 0 && !args->alibi_slopes && args->dropout_p == 0;
+  return args->k.token_stride <= widest_stride && args->v.token_stride <= widest_stride && !has_score_options(args);
 }
 
-/* It orders raw scores, so its scale must be positive, and stay normal when multiplied by log2(e). */
 bool far_suits_plain_kernel(const far_geometry *geometry, const far_forward_args *args) {
-  return far_suits_special_kernel(geometry, args) && !args->mask.data && args->softmax_scale > 1e-30F &&
-         args->softmax_scale < 1e30F;
+  return far_suits_special_kernel(geometry, args) && far_has_plain_scores(args);
 }
 
-/* Per key head. For a packed problem, see packed_sequence() in kernels/sequence.h. */
-static int64_t row_tiles_of(const far_forward_args *args, const far_geometry *geometry) {
+/* For a packed problem, see packed_sequence() in kernels/sequence.h. */
+int64_t far_row_tiles(const far_forward_args *args, const far_geometry *geometry) {
   const int64_t rows = far_query_extents(args).tokens * far_group(args);
-  return args->query_offsets ? rows / geometry->rows + args->batch + 2 : divide_up(rows, geometry->rows);
+  return args->query_offsets ? rows / geometry->rows + args->batch + 2 : far_divide_up(rows, geometry->rows);
 }
 
-/* The most keys that one tile of rows can see. */
-static int64_t visible_keys(const far_forward_args *args, const far_geometry *geometry) {
-  const int64_t tile_tokens = smaller(divide_up(geometry->rows, far_group(args)), args->query_length);
-  return smaller(args->key_length, args->window_left + args->window_right + tile_tokens);
+int64_t far_visible_keys(const far_forward_args *args, const far_geometry *geometry) {
+  const int64_t tile_tokens = far_smaller(far_divide_up(geometry->rows, far_group(args)), args->query_length);
+  return far_smaller(args->key_length, args->window_left + args->window_right + tile_tokens);
 }
 
 /* Splits the keys only while all workgroups still run at once, unless the caller has chosen. */
 static int64_t choose_splits(const far_loop *loop, const far_forward_args *args, int64_t unsplit_blocks) {
   const far_geometry *geometry = &loop->variant->entries[loop->entry];
-  const int64_t keys = visible_keys(args, geometry);
-  const int64_t steps = divide_up(keys, geometry->keys);
+  const int64_t keys = far_visible_keys(args, geometry);
+  const int64_t steps = far_divide_up(keys, geometry->keys);
   const bool decode = loop->entry == FAR_DECODE || loop->entry == FAR_PAGED_DECODE;
   const int64_t free_slots = (int64_t)loop->multiprocessors * geometry->resident / unsplit_blocks;
-  const int64_t worthwhile = smaller(free_slots, keys / (decode ? LEAST_DECODE_KEYS : LEAST_SPLIT_KEYS));
+  const int64_t worthwhile = far_smaller(free_slots, keys / (decode ? LEAST_DECODE_KEYS : LEAST_SPLIT_KEYS));
   const int64_t countable =
       UINT32_MAX / (far_rows(far_query_extents(args)) * args->value_head_size + 3 * unsplit_blocks);
   const int64_t splits =
-      clamp(args->splits ? args->splits : worthwhile, 1, smaller(smaller(steps, countable), MOST_SPLITS));
-  return splits == 1 ? 1 : divide_up(steps, divide_up(steps, splits)); /* The fewest splits that are just as short. */
+      far_clamp(args->splits ? args->splits : worthwhile, 1, far_smaller(far_smaller(steps, countable), MOST_SPLITS));
+  return splits == 1 ? 1 : far_divide_up(steps, far_divide_up(steps, splits)); /* The fewest splits that are just as short. */
 }
 
-static int64_t choose_section(const far_family *family, const far_forward_args *args, int64_t row_tiles) {
+int64_t far_choose_section(const far_family *family, const far_forward_args *args, int64_t row_tiles) {
   /* Nothing is read twice, and neighbouring heads are often neighbours in memory. */
   if (row_tiles == 1) return args->key_heads;
   /* With equal tiles and nothing shared between heads, one head at a time keeps the least in cache. */
@@ -65,7 +64,7 @@ static int64_t choose_section(const far_family *family, const far_forward_args *
   const int64_t heads = far_query_extents(args).batch * args->key_heads;
   const int64_t head_bytes =
       args->key_length * (args->head_size + args->value_head_size) * far_dtype_bytes(args->dtype);
-  return divide_up(heads, divide_up(heads, clamp(family->cache_bytes / head_bytes, 1, heads)));
+  return far_divide_up(heads, far_divide_up(heads, far_clamp(family->cache_bytes / head_bytes, 1, heads)));
 }
 
 /* HIP counts a grid's threads in 32 bits. */
@@ -75,27 +74,27 @@ static uint32_t largest_grid(const far_geometry *geometry) { return UINT32_MAX /
 static uint32_t choose_launch_size(const far_loop *loop, const far_forward_args *args, int64_t splits) {
   const far_variant *variant = loop->variant;
   const far_geometry *geometry = &variant->entries[loop->entry];
-  const int64_t steps = divide_up(divide_up(visible_keys(args, geometry), geometry->keys), splits);
-  const int64_t channels = variant->head_size + clamp(args->head_size, variant->head_size, INT32_MAX);
+  const int64_t steps = far_divide_up(far_divide_up(far_visible_keys(args, geometry), geometry->keys), splits);
+  const int64_t channels = variant->head_size + far_clamp(args->head_size, variant->head_size, INT32_MAX);
   const int64_t product_flops = (steps + 1) * geometry->keys * geometry->rows * channels; /* One step for set-up. */
   int64_t per_multiprocessor =
       variant->gflops * INT64_C(1000000000) / LAUNCHES_PER_SECOND / product_flops / loop->products;
   if (per_multiprocessor > geometry->resident) per_multiprocessor -= per_multiprocessor % geometry->resident;
-  return (uint32_t)clamp(per_multiprocessor * loop->multiprocessors, loop->multiprocessors, largest_grid(geometry));
+  return (uint32_t)far_clamp(per_multiprocessor * loop->multiprocessors, loop->multiprocessors, largest_grid(geometry));
 }
 
 far_grid far_plan_loop(const far_loop *loop, const far_forward_args *args, far_forward_kernel_args *kernel_args) {
   const far_geometry *geometry = &loop->variant->entries[loop->entry];
-  const int64_t row_tiles = row_tiles_of(args, geometry);
+  const int64_t row_tiles = far_row_tiles(args, geometry);
   const int64_t heads = far_query_extents(args).batch * args->key_heads;
   const int64_t busy_tiles = args->query_offsets ? row_tiles - 2 : row_tiles;
   const int64_t splits = loop->may_split ? choose_splits(loop, args, heads * busy_tiles) : 1;
   kernel_args->row_tiles = (int)row_tiles;
   kernel_args->splits = (int)splits;
-  kernel_args->heads_per_section = (int)choose_section(loop->family, args, row_tiles);
+  kernel_args->heads_per_section = (int)far_choose_section(loop->family, args, row_tiles);
   return (far_grid){(uint32_t)(heads * row_tiles * splits), choose_launch_size(loop, args, splits)};
 }
 
 far_grid far_plan_items(int64_t items, int64_t items_per_block, const far_geometry *geometry) {
-  return (far_grid){(uint32_t)divide_up(items, items_per_block), largest_grid(geometry)};
+  return (far_grid){(uint32_t)far_divide_up(items, items_per_block), largest_grid(geometry)};
 }

@@ -3,7 +3,7 @@
 #include "core/error.h"
 
 static far_status launch_stage(const far_device *device, const far_geometry *geometry, const far_stage *stage,
-                               const far_kernel *kernel, const far_forward_args *args, far_error *error) {
+                               const far_kernel *kernel, bool is_first, const far_forward_args *args, far_error *error) {
   far_launch launch = {
       .threads = (uint32_t)geometry->threads,
       .shared_bytes = (uint32_t)geometry->shared_bytes,
@@ -13,6 +13,10 @@ static far_status launch_stage(const far_device *device, const far_geometry *geo
   for (uint32_t done = 0; done < stage->grid.blocks; done += launch.blocks) {
     const uint32_t left = stage->grid.blocks - done;
     launch.blocks = left < stage->grid.blocks_per_launch ? left : stage->grid.blocks_per_launch;
+    launch.starts_early = device->family->overlaps_kernels && !is_first && done == 0;
+#ifdef FAR_LAB
+ if (lab("NOPDL")) launch.starts_early = false;
+#endif
     stage->kernel_args->first_block = done;
     FAR_TRY(far_gpu_launch(device->gpu, kernel->function, &launch, error));
   }
@@ -26,9 +30,11 @@ static far_status load_and_launch(far_device *device, const far_variant *variant
   for (int i = 0; i < count; i++) {
     if (stages[i].grid.blocks) FAR_TRY(far_device_kernel(device, variant, stages[i].entry, &kernels[i], error));
   }
+  bool is_first = true;
   for (int i = 0; i < count; i++) {
-    if (kernels[i])
-      FAR_TRY(launch_stage(device, &variant->entries[stages[i].entry], &stages[i], kernels[i], args, error));
+    if (!kernels[i]) continue;
+    FAR_TRY(launch_stage(device, &variant->entries[stages[i].entry], &stages[i], kernels[i], is_first, args, error));
+    is_first = false;
   }
   return FAR_OK;
 }

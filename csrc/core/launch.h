@@ -11,7 +11,8 @@ typedef struct far_stage {
   far_forward_kernel_args *kernel_args;
 } far_stage;
 
-/* Runs the stages in order, on the stream of `args`, unless the workspace is too small or a kernel cannot be loaded. */
+/* Runs the stages in order, on the stream of `args`, unless the workspace is too small or a kernel cannot be loaded.
+ * Where the GPU can, each but the first starts early, and its kernel waits for what it needs; see kernels/entry.h. */
 far_status far_launch_stages(far_device *device, const far_variant *variant, const far_stage *stages, int count,
                              const far_forward_args *args, size_t workspace_bytes, far_error *error);
 

@@ -3,7 +3,6 @@
 #include "core/kernel_args.h"
 
 enum {
-  DECODE_ROWS = 32, /* Up to here, large tiles would be mostly padding. */
   MOST_MERGE_SLICES = 32,
   SPLITS_PER_MERGE_SLICE = 4,
 };
@@ -13,7 +12,7 @@ enum {
 static bool is_decode(const far_variant *variant, const far_forward_args *args) {
   const int64_t rows = args->query_length * far_group(args);
   const far_geometry *decode = &variant->entries[FAR_DECODE];
-  return decode->threads > 0 && (rows <= DECODE_ROWS || rows <= decode->rows);
+  return decode->threads > 0 && (rows <= FAR_DECODE_ROWS || rows <= decode->rows);
 }
 
 static far_entry choose_entry(const far_variant *variant, const far_forward_args *args) {
@@ -58,7 +57,7 @@ static far_plan make_plan(const far_family *family, int multiprocessors, const f
 far_plan far_plan_forward(const far_family *family, int multiprocessors, const far_forward_args *args) {
   const far_variant usual = far_choose_variant(family, args, 0);
   const far_entry entry = choose_entry(&usual, args);
-  if (args->tiling != 0) {
+  if (args->tiling > 0) {
     const far_variant wanted = far_choose_variant(family, args, (int)args->tiling);
     if (wanted.entries[entry].threads > 0 && choose_entry(&wanted, args) == entry) {
       return make_plan(family, multiprocessors, args, &wanted, entry);
@@ -82,7 +81,7 @@ static size_t tiling_workspace(const far_family *family, int multiprocessors, co
 
 size_t far_plan_workspace(const far_family *family, int multiprocessors, const far_forward_args *args) {
   const size_t usual = tiling_workspace(family, multiprocessors, args, 0);
-  const size_t wanted = args->tiling ? tiling_workspace(family, multiprocessors, args, (int)args->tiling) : 0;
+  const size_t wanted = args->tiling > 0 ? tiling_workspace(family, multiprocessors, args, (int)args->tiling) : 0;
   return FAR_LARGER(usual, wanted);
 }
 
@@ -125,7 +124,7 @@ size_t far_plan_backward_workspace(const far_forward_args *args) {
 static far_variant backward_variant_for(const far_family *family, const far_forward_args *queries,
                                         const far_forward_args *keys) {
   const far_variant wanted = far_choose_backward_variant(family, queries, (int)queries->tiling);
-  const bool serves = queries->tiling == 0 || (far_suits_plain_kernel(&wanted.entries[FAR_QUERIES_PLAIN], queries) &&
+  const bool serves = queries->tiling <= 0 || (far_suits_plain_kernel(&wanted.entries[FAR_QUERIES_PLAIN], queries) &&
                                                far_suits_plain_kernel(&wanted.entries[FAR_KEYS_PLAIN], keys));
   return serves ? wanted : far_choose_backward_variant(family, queries, 0);
 }

@@ -102,7 +102,7 @@ static far_status check_options(const far_forward_args *args, far_error *error) 
     return INVALID("dropout_p is %g; it must be from 0 to below 1 in fp32", (double)args->dropout_p);
   }
   FAR_TRY(far_check_range("splits", args->splits, 0, INT64_MAX, error));
-  FAR_TRY(far_check_range("tiling", args->tiling, 0, FAR_TILINGS - 1, error));
+  FAR_TRY(far_check_range("tiling", args->tiling, FAR_SHARED_LOOP, FAR_TILINGS - 1, error));
   FAR_TRY(far_check_range("window_left", args->window_left, -1, INT64_MAX, error));
   FAR_TRY(far_check_range("window_right", args->window_right, -1, INT64_MAX, error));
   return far_check_range("threads", args->threads, 0, INT16_MAX, error);

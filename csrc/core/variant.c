@@ -7,6 +7,7 @@ static const int forward_sizes[] = {FAR_FORWARD_HEAD_SIZES};
 static const int wide_sizes[] = {FAR_WIDE_HEAD_SIZES};
 static const int vector_sizes[] = {FAR_VECTOR_HEAD_SIZES};
 static const int backward_sizes[] = {FAR_BACKWARD_HEAD_SIZES};
+static const int hopper_sizes[] = {FAR_HOPPER_HEAD_SIZES};
 static const int vector_backward_sizes[] = {FAR_VECTOR_BACKWARD_HEAD_SIZES};
 enum {
   FORWARD_COUNT = sizeof forward_sizes / sizeof(int),
@@ -15,7 +16,8 @@ enum {
   FIRST_BACKWARD = FAR_LARGER(FORWARD_COUNT + WIDE_COUNT, VECTOR_COUNT),
   FIRST_ALTERNATIVE = FIRST_BACKWARD + FAR_LARGER(sizeof backward_sizes, sizeof vector_backward_sizes) / sizeof(int),
   FIRST_BACKWARD_ALTERNATIVE = FIRST_ALTERNATIVE + FAR_ALTERNATIVES * FAR_ALTERNATIVE_SIZES,
-  APPEND = FIRST_BACKWARD_ALTERNATIVE + FAR_BACKWARD_ALTERNATIVE_SIZES,
+  FIRST_HOPPER = FIRST_BACKWARD_ALTERNATIVE + FAR_BACKWARD_ALTERNATIVE_SIZES,
+  APPEND = FIRST_HOPPER + sizeof hopper_sizes / sizeof(int),
   RESIDENT_VECTOR_DECODERS = 4, /* Workgroups; shared memory limits them. */
 };
 /* On one device a dtype has either the matrix variants or the vector ones. */
@@ -157,6 +159,30 @@ far_variant far_choose_variant(const far_family *family, const far_forward_args 
     variant.entries[FAR_PAGED_DECODE] = variant.entries[FAR_DECODE];
   }
   variant.entries[FAR_MERGE] = (far_geometry){.threads = FAR_MERGE_THREADS};
+  return variant;
+}
+
+far_variant far_choose_hopper_variant(const far_family *family, const far_forward_args *args) {
+  const int index = first_at_least(hopper_sizes, (int)FAR_LARGER(args->head_size, args->value_head_size));
+  far_variant variant = {
+      .source = "hopper",
+      .dtype = (far_dtype)args->dtype,
+      .head_size = hopper_sizes[index],
+      .index = FIRST_HOPPER + index,
+      .entries[FAR_RESET] = {.threads = family->wave_size},
+      .entries[FAR_MERGE] = {.threads = FAR_MERGE_THREADS},
+  };
+  for (int i = 0; i < FAR_MOST_CONSUMERS; i++) {
+    const far_hopper_tile tile = family->hopper_tiles[index].by_consumers[i];
+    if (tile.consumers == 0) break;
+    variant.entries[FAR_ROWS_64 + i] = (far_geometry){
+        .threads = (1 + tile.consumers) * FAR_CONSUMER_ROWS / FAR_BLOCK * family->wave_size,
+        .rows = tile.consumers * FAR_CONSUMER_ROWS,
+        .keys = tile.keys,
+        .shared_bytes = FAR_HOPPER_SHARED_BYTES(variant.head_size, tile),
+        .step_ns = tile.step_ns,
+    };
+  }
   return variant;
 }
 

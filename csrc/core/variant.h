@@ -15,6 +15,11 @@ typedef enum far_entry {
   FAR_PAGED_DECODE,
   FAR_MERGE,
 
+  FAR_ROWS_64, /* Hopper's own loop, which has a merge kernel too. */
+  FAR_ROWS_128,
+  FAR_ROWS_192,
+  FAR_RESET,
+
   FAR_DELTAS, /* The backward pass. */
   FAR_QUERIES_PLAIN,
   FAR_QUERIES_GENERAL,
@@ -28,9 +33,10 @@ typedef struct far_geometry {
   int rows, keys;   /* Per workgroup, and per step of its loop. */
   int shared_bytes; /* To request at launch. */
   int resident;     /* How many workgroups fill one multiprocessor. */
+  int step_ns; /* Hopper's own loop only. */
 } far_geometry;
 
-enum { FAR_MOST_VARIANTS = 32 }; /* Per dtype. */
+enum { FAR_MOST_VARIANTS = 40 }; /* Per dtype. */
 
 /* Built from kernels/<source>.hip into <source>_<dtype>_d<head_size>, with symbols
  * <source>_<entry>_<dtype>_d<head_size>. */
@@ -46,6 +52,7 @@ typedef struct far_variant {
 /* By the dtype and the head sizes. An alternative tiling has only some of the default's entries. */
 far_variant far_choose_variant(const far_family *family, const far_forward_args *args, int tiling);
 far_variant far_choose_backward_variant(const far_family *family, const far_forward_args *args, int tiling);
+far_variant far_choose_hopper_variant(const far_family *family, const far_forward_args *args);
 far_variant far_choose_append_variant(far_dtype dtype);
 
 #endif

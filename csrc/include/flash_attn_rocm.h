@@ -157,11 +157,12 @@ typedef struct far_forward_args {
   int64_t page_size; /* A multiple of 16. */
 
   /* GPU: 0 for the default tile shape, or an alternative below FAR_TILINGS. Which is fastest depends on the card, and
-   * results differ by rounding alone. A kernel that lacks the alternative runs as with 0. */
+   * results differ by rounding alone. A kernel that lacks the alternative runs its default. On Hopper, 0 prefers that
+   * GPU's own loop, and FAR_SHARED_LOOP keeps to the default of the one that all GPUs share; elsewhere they are alike. */
   int64_t tiling;
 } far_forward_args;
 
-enum { FAR_TILINGS = 3 };
+enum { FAR_SHARED_LOOP = -1, FAR_TILINGS = 3 };
 
 #define FAR_FORWARD_ARGS_INIT {.struct_size = sizeof(far_forward_args), .window_left = -1, .window_right = -1}
 

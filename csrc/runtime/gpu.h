@@ -2,6 +2,8 @@
 #ifndef FAR_RUNTIME_GPU_H
 #define FAR_RUNTIME_GPU_H
 
+#include <stdbool.h>
+
 #include "flash_attn_rocm.h"
 
 typedef enum far_platform { FAR_HIP, FAR_CUDA } far_platform;
@@ -29,8 +31,19 @@ typedef struct far_launch {
   uint32_t blocks, threads, shared_bytes;
   void *stream;
   void *argument;
+  bool starts_early; /* Hopper: as soon as the kernel before it allows. */
 } far_launch;
 
 far_status far_gpu_launch(const far_gpu *gpu, far_function *function, const far_launch *launch, far_error *error);
+
+/* Hopper: a tensor of 16-bit elements with five axes, the first dense, and the part of it that one copy moves. */
+typedef struct far_tensor_box {
+  uint64_t address;
+  uint64_t lengths[5], strides[4]; /* Strides count bytes. */
+  uint32_t box[5];
+} far_tensor_box;
+
+/* Fills `count` tensor maps of 128 bytes, which are aligned to 64. It selects the GPU itself. */
+far_status far_gpu_map_tensors(const far_gpu *gpu, const far_tensor_box *boxes, int count, void *maps, far_error *error);
 
 #endif

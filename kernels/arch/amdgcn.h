@@ -60,6 +60,11 @@ FAR_DEVICE void workgroup_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
 
+// Kernels run strictly one after the other.
+FAR_DEVICE void release_next_kernel() {}
+FAR_DEVICE void await_previous_kernel() {}
+FAR_DEVICE void outlast_previous_kernel() {}
+
 // No instruction crosses this. Left alone, LLVM sinks each LDS read to its first use and waits for it there.
 FAR_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 

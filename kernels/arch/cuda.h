@@ -34,6 +34,17 @@ FAR_DEVICE u32 lane_index() { return threadIdx.x % FAR_WAVE_SIZE; }
 FAR_DEVICE int wave_index() { return static_cast<int>(threadIdx.x / FAR_WAVE_SIZE); }
 FAR_DEVICE void workgroup_barrier() { __syncthreads(); }
 
+// On Hopper the planner may let a kernel start once all workgroups of the one before it have released it, or ended.
+FAR_DEVICE void release_next_kernel() {
+  if constexpr (kIsHopper) asm volatile("griddepcontrol.launch_dependents;");
+}
+FAR_DEVICE void await_previous_kernel() {
+  if constexpr (kIsHopper) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+FAR_DEVICE void outlast_previous_kernel() {
+  if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
+}
+
 // ptxas schedules reads of shared memory well by itself.
 FAR_DEVICE void keep_order() {}
 

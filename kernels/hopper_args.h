@@ -1,0 +1,53 @@
+/* What the host passes to Hopper's own loop. Compiled as C11 and as HIP. */
+#ifndef FAR_KERNELS_HOPPER_ARGS_H
+#define FAR_KERNELS_HOPPER_ARGS_H
+
+#include "forward_args.h"
+
+#ifdef __cplusplus
+#define FAR_ALIGNED(bytes) alignas(bytes)
+#else
+#define FAR_ALIGNED(bytes) _Alignas(bytes)
+#endif
+
+/* The driver's description of a tensor to the copy engine, with the axes (channel, head, distance, end, batch).
+ * Token t is at distance + end - tokens. The engine checks each axis against its length, so a copy that takes
+ * distance = tokens - end + t stops at any `end` that it likes, such as that of a sequence in a packed batch. */
+typedef struct far_tensor_map {
+  FAR_ALIGNED(64) unsigned long long opaque[16];
+} far_tensor_map;
+
+/* A tile of rows with some of its keys. */
+typedef struct far_piece {
+  int batch, head, token, token_end; /* Of the first row; and where its sequence ends. */
+  int position;                      /* The key that a causal mask aligns with that row. */
+  int key_batch, key_head, first_key;
+  int key_begin, key_end;            /* From first_key. With none, the piece still takes one step. */
+  int unmasked_begin, unmasked_end;  /* Every row sees these keys. */
+  int partial;                       /* Where its results wait for the merge kernel, or one of these two: */
+} far_piece;
+enum { FAR_WHOLE_TILE = -1, FAR_NO_PIECE = -2 };
+
+/* One workgroup stays on each multiprocessor, and takes tile after tile. The tiles that would not fill a last round are
+ * laid end to end, and each workgroup takes an equal share of their steps. Its part of the n-th of them has partial
+ * results number n + its own index. */
+typedef struct far_schedule {
+  unsigned workgroups;
+  unsigned whole_tiles, shared_tiles;
+  unsigned tile_steps, share; /* In steps. */
+  unsigned *claimed;          /* Null if workgroups take tiles in turn; else how many they took after the first round. */
+  far_piece *pieces;          /* [shared_tiles], for the merge kernel. */
+} far_schedule;
+
+typedef struct far_hopper_kernel_args {
+  /* Its `group` is the query heads that share a tile, a power of two, and its key heads are as many more. The partial
+   * results are [partials, rows of a tile, .]. */
+  far_forward_kernel_args problem;
+  far_schedule schedule;
+  int group_shift;   /* log2(problem.group) */
+  int key_head_uses; /* How many of the problem's key heads are one and the same. */
+  int tile_rows;
+  far_tensor_map q, k, v, out;
+} far_hopper_kernel_args;
+
+#endif
