@@ -86,7 +86,7 @@ class BackwardLoop {
         head_size_(args.problem.head_size),
         value_head_size_(args.problem.value_head_size),
         steps_(args, work),
-        half_(uniform(thread_index() / (S::kThreads / 2))),
+        half_(uniform_in_wave(thread_index() / (S::kThreads / 2))),
         staged_(either(half_, args.problem.k, args.problem.v)),
         wave_(args.problem, work),
         derivatives_(args, work, memory()) {}
@@ -98,13 +98,14 @@ class BackwardLoop {
 
     for (Step step = steps_.first(); steps_.has(step); step = steps_.after(step)) {
       publish();
-      if constexpr (!kFetchesLate) fetch_after(step);
+      fetch_if<Moment::start>(step);
       if constexpr (S::kRoles == 1) {
         work_alone(step);
       } else {
         work_in_pairs(step);
       }
     }
+    if constexpr (!kFetchesIntoRegisters) passing_.commit_rows(nullptr);  // The last step's empty fetch.
     FAR_UNROLL for (int i = 0; i < S::kGradients; i++) store(sums_[i], S::kRoles == 1 ? i : paired_gradient());
   }
 
@@ -112,12 +113,14 @@ class BackwardLoop {
   FAR_DEVICE void work_alone(Step step) {
     Scores differences;
     multiply(wave_.scores, 0);
+    fetch_if<Moment::after_scores>(step);
     derivatives_.mask_if_plain(wave_, step);
     multiply(differences, 1);
+    fetch_if<Moment::after_differences>(step);
     derivatives_.subtract_deltas(differences, step);
     derivatives_.weigh(wave_, differences, step);
 
-    if constexpr (kFetchesLate) fetch_after(step);
+    fetch_if<Moment::before_sums>(step);
     if constexpr (Passing::kBuffers == 1) workgroup_barrier();
     if constexpr (S::kTransposed) {
       derivatives_.drop(wave_.scores, step);
@@ -148,7 +151,7 @@ class BackwardLoop {
       if constexpr (!S::kTransposed) send(values);
     }
 
-    if constexpr (kFetchesLate) fetch_after(step);
+    fetch_if<Moment::before_sums>(step);
     workgroup_barrier();
     if (!S::kTransposed || half_ == 1) multiply_by_received(values);
     accumulate(sums_[0], values, paired_gradient());
@@ -263,12 +266,24 @@ class BackwardLoop {
                    work_.key_rows(staged_, step.head, step.key, S::kKeys, 0, channels(half_) * kHalfBytes));
   }
 
-  // A wait for a mask's loads would drain a fetch into registers. Copies cost role 1 nothing while it waits for role 0.
-  static constexpr bool kFetchesLate = kFetchesIntoRegisters ? has_options(S::kMode) : S::kRoles == 2;
+  // When a step fetches the next. A fetch into registers comes first, unless a wait for a mask's loads would drain it.
+  // Copies hide their addresses' arithmetic among the products, and cost role 1 nothing while it waits for role 0.
+  enum class Moment { start, after_scores, after_differences, before_sums };
+  static constexpr Moment kFetchMoment = kFetchesIntoRegisters ? (has_options(S::kMode) ? Moment::before_sums : Moment::start)
+      : S::kRoles == 2 ? Moment::before_sums : S::kHeadSize <= 80 ? Moment::after_differences : Moment::after_scores;
 
-  FAR_DEVICE void fetch_after(Step step) {
-    passing_.forget();
-    if (steps_.has(steps_.after(step))) fetch(steps_.after(step));
+  // Copies can fetch no rows, which spares the branch that would part them from the products.
+  template <Moment kNow>
+  FAR_DEVICE void fetch_if(Step step) {
+    if constexpr (kNow == kFetchMoment) {
+      passing_.forget();
+      const Step next = steps_.after(step);
+      if constexpr (!kFetchesIntoRegisters) {
+        fetch({next.head, smaller(next.key, work_.key_end)});
+      } else if (steps_.has(next)) {
+        fetch(next);
+      }
+    }
   }
 
   // This barrier also says that the columns are free. With one buffer, the step's second barrier publishes them.

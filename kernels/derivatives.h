@@ -46,8 +46,7 @@ class Derivatives {
   static constexpr int kStepBytes = kFacts * kQueries * sizeof(float);
   static_assert(kQueries <= S::kThreads);
 
-  // For dV, P is this power of two larger (see kWeightExponent). dP - delta is as much smaller, so dS is not scaled.
-  static constexpr int kExponent = S::kTransposed && S::kDtype == Dtype::fp16 ? 15 : 0;
+  static constexpr int kExponent = kProbabilityExponent<S::kDtype, S::kTransposed>;
   static constexpr float kInverse = 1.0f / (1 << kExponent);
 
  public:
@@ -121,10 +120,9 @@ class Derivatives {
       const float score = Layout::get(scores, r, c);
       const float exponent = has_options(S::kMode) ? (score - fact(kLse, r, c)) * kLog2e + fact(kLseRemainder, r, c)
                                                    : score * (logit_scale_ * kLog2e) + fact(kLse, r, c);
-      // With huge scores, rounding could take it far above 1.
-      const float probability = fast_exp2(__builtin_fminf(exponent, kExponent));
-      Layout::set(scores, r, c, probability);
-      Layout::set(factors, r, c, Layout::get(factors, r, c) * probability);
+      const float found = probability<kExponent>(exponent);
+      Layout::set(scores, r, c, found);
+      Layout::set(factors, r, c, Layout::get(factors, r, c) * found);
     });
   }
 

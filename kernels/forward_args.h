@@ -107,7 +107,8 @@ enum {
   FAR_APPEND_LANES = 64,        /* give each row so many threads. */
   FAR_DELTA_LANES = 8,
   FAR_MERGE_THREADS = 256,
-  FAR_MERGE_CHANNELS = 4, /* Per thread. */
+  FAR_MERGE_CHANNELS = 4, /* Per thread, */
+  FAR_SLICE_SPLITS = 4, /* which has at most so many splits. */
 };
 
 #endif

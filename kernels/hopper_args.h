@@ -39,15 +39,20 @@ typedef struct far_schedule {
   far_piece *pieces;          /* [shared_tiles], for the merge kernel. */
 } far_schedule;
 
+/* The tensors of a pass; see far_backward_kernel_args. The result is the output, or the gradient of problem.q. */
+enum { FAR_MAP_Q, FAR_MAP_K, FAR_MAP_V, FAR_MAP_RESULT, FAR_MAP_PARTNER, FAR_MAP_PARTNER_RESULT, FAR_MAP_COUNT };
+
 typedef struct far_hopper_kernel_args {
   /* Its `group` is the query heads that share a tile, a power of two, and its key heads are as many more. The partial
-   * results are [partials, rows of a tile, .]. */
+   * results are [partials, tile_rows, .]. */
   far_forward_kernel_args problem;
   far_schedule schedule;
   int group_shift;   /* log2(problem.group) */
   int key_head_uses; /* How many of the problem's key heads are one and the same. */
-  int tile_rows;
-  far_tensor_map q, k, v, out;
+  int tile_rows, merged_rows; /* The second is less where no tile is full. */
+  int passing_heads; /* These two are the backward pass's. */
+  const float *deltas;
+  far_tensor_map maps[FAR_MAP_COUNT];
 } far_hopper_kernel_args;
 
 #endif

@@ -1,5 +1,6 @@
-// How Hopper's loop gets its operands. The first warpgroup only starts copies, each as soon as its buffer is free: one
-// wave chooses the pieces and fetches Q, one fetches K and one V. The other warpgroups, the consumers, compute.
+// How Hopper's loops get their operands. The first warpgroup only fetches, each buffer as soon as it is free: one wave
+// chooses the pieces and fetches their own rows, two fetch the rows that pass by, K's and V's, and one fetches the
+// numbers that go with those. The other warpgroups, the consumers, compute.
 #pragma once
 
 #include "arch/hopper.h"
@@ -20,17 +21,16 @@ struct Turn {
 template <int kCount>
 class Ring {
  public:
-  FAR_DEVICE void start(int consumer_waves) {
+  FAR_DEVICE void start(int producers, int consumer_waves) {
     FAR_UNROLL for (int i = 0; i < kCount; i++) {
-      filled_[i].start(1);
+      filled_[i].start(producers);
       freed_[i].start(consumer_waves);
     }
   }
 
-  // For the thread that fills a buffer: the barrier that its copies report to.
-  FAR_DEVICE Barrier &reserve(Turn<kCount> turn, int bytes) {
+  // For producers: the barrier that they report to.
+  FAR_DEVICE Barrier &reserve(Turn<kCount> turn) {
     freed_[turn.slot].wait(turn.lap - 1);
-    filled_[turn.slot].arrive_and_expect(bytes);
     return filled_[turn.slot];
   }
 
@@ -44,33 +44,41 @@ class Ring {
   Barrier filled_[kCount], freed_[kCount];
 };
 
-// The workgroup's shared memory.
+// The workgroup's shared memory. S::Facts says which numbers go with each passing row.
 template <class S>
 class Feed {
-  // A piece is chosen when the one before it has its buffer of Q, which leaves at most two older ones in use.
-  static constexpr int kPieces = 4;
-  // How many steps before the end of a piece's K the next is chosen: late, so that free workgroups claim first.
+  // A piece is chosen when the one before it has its buffer, which leaves as many older ones in use as there are
+  // buffers, or one more.
+  static constexpr int kPieces = 8;
+  static_assert(S::kOwnBuffers + 3 <= kPieces);
+  // How many steps before the end of a piece the next is chosen: late, so that free workgroups claim first.
   static constexpr int kNotice = 3;
 
- public:
-  using Queries = Panels<S::kRows, S::kHeadSize>;
-  using Keys = Panels<S::kKeys, S::kHeadSize>;
+  using Facts = S::Facts;
 
-  char queries[S::kQueryBuffers][Queries::kBytes], keys[S::kStages][Keys::kBytes], values[S::kStages][Keys::kBytes];
-  Ring<S::kQueryBuffers> query_ring;
-  Ring<S::kStages> key_ring, value_ring;
+ public:
+  using Own = Panels<S::kRows, S::kHeadSize>;
+  using Passing = Panels<S::kKeys, S::kHeadSize>;
+
+  char own[S::kOwnBuffers][S::kOwnOperands][Own::kBytes];
+  char passing[2][S::kStages][Passing::kBytes];
+  float facts[S::kStages][Facts::kCount][S::kKeys];
+  Ring<S::kOwnBuffers> own_ring;
+  Ring<S::kStages> passing_rings[2], fact_ring;
 
   // For all threads.
   FAR_DEVICE static Feed &start(const far_hopper_kernel_args &args) {
-    static_assert(sizeof(Feed) <= FAR_HOPPER_SHARED_BYTES(S::kHeadSize, S::kTile));
-    static_assert(FAR_HOPPER_SHARED_BYTES(S::kHeadSize, S::kTile) <= 227 * 1024);
+    constexpr int kRequested = FAR_HOPPER_SHARED_BYTES(S::kHeadSize, S::kTile, S::kOwnOperands);
+    static_assert(sizeof(Feed) <= kRequested && kRequested <= 227 * 1024);
     extern __shared__ __align__(1024) char panels[];  // The swizzle works on addresses.
     Feed &feed = *reinterpret_cast<Feed *>(panels);
-    if (thread_index() < 4) prefetch_map((&args.q)[thread_index()]);
+
+    constexpr int kWaves = S::kConsumers * kGroupWaves;
+    if (thread_index() < S::kMaps) prefetch_map(args.maps[thread_index()]);
     if (thread_index() == FAR_WAVE_SIZE) {
-      feed.query_ring.start(S::kConsumers * kGroupWaves);
-      feed.key_ring.start(S::kConsumers * kGroupWaves);
-      feed.value_ring.start(S::kConsumers * kGroupWaves);
+      feed.own_ring.start(1, kWaves);
+      FAR_UNROLL for (int i = 0; i < 2; i++) feed.passing_rings[i].start(1, kWaves);
+      feed.fact_ring.start(FAR_WAVE_SIZE, kWaves);
       FAR_UNROLL for (int i = 0; i < kPieces; i++) feed.chosen_[i].start(1);
       feed.wanted_.start(1);
       fence_shared_writes();
@@ -86,44 +94,81 @@ class Feed {
   }
 
   // For the first warpgroup.
-  FAR_DEVICE void produce(const far_hopper_kernel_args &args) {
-    const int wave = agreed(wave_index());
-    if (lane_index() != 0) return;
-    if (wave == 0) {
-      choose_pieces(args);
-    } else if (wave < 3) {
-      fetch_steps(args, wave == 1);
+  FAR_DEVICE void produce(const far_hopper_kernel_args &args, int wave) {
+    if (wave == 3) {
+      if (Facts::exist(args)) fetch_facts(args);
+    } else if (elects_this_lane()) {
+      if (wave == 0) {
+        choose_pieces(args);
+      } else {
+        fetch_passing(args, wave - 1);
+      }
     }
   }
 
  private:
   FAR_DEVICE void choose_pieces(const far_hopper_kernel_args &args) {
     Schedule<S> schedule(args);
-    Turn<S::kQueryBuffers> turn;
+    Turn<S::kOwnBuffers> turn;
     for (u32 number = 0;; number++, turn.advance()) {
       const far_piece next = pieces_[number % kPieces] = schedule.next();
       chosen_[number % kPieces].arrive();
       if (next.partial == FAR_NO_PIECE) return;
+
       const Corner corner(next.batch, next.head, next.token, next.token_end, args.problem.query_length);
-      Queries::load(queries[turn.slot], args.q, corner, query_ring.reserve(turn, Queries::kBytes));
+#ifndef NOPRE
+      if (number >= S::kOwnBuffers) Own::prefetch(args.maps[FAR_MAP_Q], corner);
+#endif
+      Barrier &filled = own_ring.reserve(turn);
+      filled.arrive_and_expect(S::kOwnOperands * Own::kBytes);
+      FAR_UNROLL for (int i = 0; i < S::kOwnOperands; i++) {
+        Own::load(own[turn.slot][i], args.maps[i == 0 ? FAR_MAP_Q : FAR_MAP_PARTNER], corner, filled);
+      }
       wanted_.wait(number);
     }
   }
 
-  FAR_DEVICE void fetch_steps(const far_hopper_kernel_args &args, bool of_keys) {
-    Ring<S::kStages> &ring = of_keys ? key_ring : value_ring;
+  // body(piece, head, key, turn, whether the next piece is due)
+  template <class Body>
+  FAR_DEVICE void for_each_step(const far_hopper_kernel_args &args, Body body) {
+    const int heads = S::kTransposed ? args.passing_heads : 1;
     Turn<S::kStages> turn;
     for (u32 number = 0; await_piece(number); number++) {
-      const far_piece &now = piece(number);
-      Corner corner(now.key_batch, now.key_head, now.first_key + now.key_begin, now.first_key + now.key_end,
-                    args.problem.key_length);
+      const far_piece now = piece(number);
       const int steps = larger(divide_up(now.key_end - now.key_begin, S::kKeys), 1);
-      FAR_KEEP_LOOP for (int left = steps; left > 0; left--, turn.advance(), corner.distance += S::kKeys) {
-        Keys::load((of_keys ? keys : values)[turn.slot], of_keys ? args.k : args.v, corner,
-                   ring.reserve(turn, Keys::kBytes));
-        if (of_keys && left == smaller(steps, kNotice)) wanted_.arrive();
+      FAR_KEEP_LOOP for (int head = 0; head < heads; head++) {
+        FAR_KEEP_LOOP for (int step = 0; step < steps; step++, turn.advance()) {
+          body(now, now.key_head * heads + head, now.key_begin + step * S::kKeys, turn,
+               head == heads - 1 && step == larger(steps - kNotice, 0));
+        }
       }
     }
+  }
+
+  FAR_DEVICE void fetch_passing(const far_hopper_kernel_args &args, int operand) {
+    for_each_step(args, [&](const far_piece &now, int head, int key, Turn<S::kStages> turn, bool is_due) {
+      Barrier &filled = passing_rings[operand].reserve(turn);
+      filled.arrive_and_expect(Passing::kBytes);
+      Passing::load(passing[operand][turn.slot], args.maps[FAR_MAP_K + operand],
+                    {now.key_batch, head, now.first_key + key, now.first_key + now.key_end, args.problem.key_length},
+                    filled);
+      if (is_due && operand == 0) wanted_.arrive();
+    });
+  }
+
+  // A row past the end, which is masked anyway, gets the last one's.
+  FAR_DEVICE void fetch_facts(const far_hopper_kernel_args &args) {
+    constexpr int kLaneRows = divide_up(S::kKeys, FAR_WAVE_SIZE);
+    for_each_step(args, [&](const far_piece &now, int head, int key, Turn<S::kStages> turn, bool) {
+      Vector<float, Facts::kCount> found[kLaneRows] = {};
+      const auto row = [](int i) { return smaller<int>(i * FAR_WAVE_SIZE + lane_index(), S::kKeys - 1); };
+      if (now.key_end > 0) Facts::find(args, now, head, found, [&](int i) { return smaller(key + row(i), now.key_end - 1); });
+      Barrier &filled = fact_ring.reserve(turn);
+      FAR_UNROLL for (int i = 0; i < kLaneRows * Facts::kCount; i++) {
+        facts[turn.slot][i % Facts::kCount][row(i / Facts::kCount)] = found[i / Facts::kCount][i % Facts::kCount];
+      }
+      filled.arrive();
+    });
   }
 
   Barrier chosen_[kPieces], wanted_;

@@ -2,7 +2,7 @@
 // them meanwhile.
 #pragma once
 
-#include "arch/hopper.h"
+#include "hopper_consumer.h"
 #include "softmax.h"
 
 namespace far {
@@ -36,38 +36,33 @@ class HopperSoftmax {
     if (__any_sync(kWholeWave, is_huge)) {
       FAR_UNROLL for (int r = 0; r < kRows; r++) {
         if (__builtin_fabsf(offsets[r]) <= kLargestFolded) continue;
-        for_each(scores, [&](float &score, int row, int) { score -= row == r ? states[r].max : 0.0f; });
+        for_each_element(scores, [&](float &score, int row, int) { score -= row == r ? states[r].max : 0.0f; });
         offsets[r] = kWeightExponent<S::kDtype>;
       }
     }
 
     FAR_UNROLL for (int i = 0; i < kRows * kChains; i++) sums[i / kChains][i % kChains] = i % kChains ? -0.0f : states[i / kChains].sum;
-    for_each(scores, [&](float &score, int r, int chain) {
+    for_each_element(scores, [&](float &score, int r, int column) {
       score = fast_exp2(__builtin_fmaf(score, scale, offsets[r]));
-      sums[r][chain] += score;
+      sums[r][column % kChains] += score;
     });
     FAR_UNROLL for (int r = 0; r < kRows; r++) states[r].sum = sums[r][0] + sums[r][1];
-    pin(scores);
+
+    // Never true. Without a branch that needs the sums, ptxas first waits for the running product, and then takes the
+    // exponentials. That costs up to 6% where they are the longer part, and gains 1% at larger head sizes.
+    if (S::kHeadSize <= 96 && __any_sync(kWholeWave, states[0].sum + states[1].sum < 0.0f)) __trap();
   }
 
   // Brings outputs that were summed before the last weigh() to its maxima.
   FAR_DEVICE void rescale(Matrix::Block (&out)[S::kChannelBlocks]) const {
-    if (has_grown_) for_each(out, [&](float &sum, int r, int) { sum *= shrink_[r]; });
+    if (has_grown_) for_each_element(out, [&](float &sum, int r, int) { sum *= shrink_[r]; });
   }
 
  private:
-  // body(element, lane row, chain)
-  template <int kBlocks, class Body>
-  FAR_DEVICE static void for_each(Matrix::Block (&blocks)[kBlocks], Body body) {
-    FAR_UNROLL for (int k = 0; k < kBlocks; k++) {
-      FAR_UNROLL for (int e = 0; e < kLaneElements; e++) body(blocks[k][e], Matrix::lane_row(e), e % kChains);
-    }
-  }
-
   FAR_DEVICE void follow_maxima(Scores &scores, float logit_scale) {
     float maxima[kRows][kChains];
     FAR_UNROLL for (int r = 0; r < kRows; r++) maxima[r][0] = maxima[r][1] = states[r].max;
-    for_each(scores, [&](float score, int r, int chain) { maxima[r][chain] = fast_max(maxima[r][chain], score); });
+    for_each_element(scores, [&](float score, int r, int column) { maxima[r][column % kChains] = fast_max(maxima[r][column % kChains], score); });
     bool outgrown = false;
     FAR_UNROLL for (int r = 0; r < kRows; r++) {
       maxima[r][0] = fast_max(maxima[r][0], maxima[r][1]);

@@ -22,15 +22,41 @@ FAR_DEVICE void store_channels(char *row, u32 channel, const Vector<float, 4> &o
 struct Partial {
   Vector<float, FAR_MERGE_CHANNELS> out;
   far_softmax_state state;
-
-  FAR_DEVICE void absorb(const Partial &other, float logit_scale) {
-    const float max = fast_max(state.max, other.state.max);
-    const float ours = weight(state.max, max, logit_scale);
-    const float theirs = weight(other.state.max, max, logit_scale);
-    state = {max, state.sum * ours + other.state.sum * theirs};
-    FAR_UNROLL for (int i = 0; i < FAR_MERGE_CHANNELS; i++) out[i] = out[i] * ours + other.out[i] * theirs;
-  }
 };
+
+// Absorbs part(i) for i below `count`, which is at least 1. This kernel's time is all latency, so kAtOnce parts are
+// read together, and weighed against one maximum.
+template <int kAtOnce, class Part>
+FAR_DEVICE Partial merge_parts(int count, float logit_scale, Part part) {
+  Partial merged = {{}, no_keys_yet()};
+  FAR_KEEP_LOOP for (int first = 0; first < count; first += kAtOnce) {
+    Partial parts[kAtOnce];
+    FAR_UNROLL for (int i = 0; i < kAtOnce; i++) parts[i] = part(smaller(first + i, count - 1));
+    float max = merged.state.max;
+    FAR_UNROLL for (int i = 0; i < kAtOnce; i++) max = fast_max(max, parts[i].state.max);
+
+    const float shrink = weight(merged.state.max, max, logit_scale);
+    merged.state = {max, merged.state.sum * shrink};
+    FAR_UNROLL for (int c = 0; c < FAR_MERGE_CHANNELS; c++) merged.out[c] *= shrink;
+    FAR_UNROLL for (int i = 0; i < kAtOnce; i++) {
+      const float factor = first + i < count ? weight(parts[i].state.max, max, logit_scale) : 0.0f;
+      merged.state.sum += parts[i].state.sum * factor;
+      FAR_UNROLL for (int c = 0; c < FAR_MERGE_CHANNELS; c++) merged.out[c] += parts[i].out[c] * factor;
+    }
+  }
+  return merged;
+}
+
+// Partial results number `index`, whose rows have `channels`.
+FAR_DEVICE Partial load_partial(const far_forward_kernel_args &args, u32 index, u32 channels, u32 channel) {
+  return {load_as<decltype(Partial::out)>(args.partial_out + (index * channels + channel)), args.partial_states[index]};
+}
+
+template <Dtype kDtype>
+FAR_DEVICE void store_merged(const far_forward_kernel_args &args, char *row, i64 output, u32 channel, const Partial &merged) {
+  store_channels<kDtype>(row, channel, merged.out, normaliser(args, merged.state));
+  if (channel == 0) store_lse<kDtype>(args, output, merged.state);
+}
 
 // An item is FAR_MERGE_CHANNELS channels of one row. Its splits are dealt out to merge_slices threads, whose results
 // meet in shared memory. The order is fixed, so the result is repeatable.
@@ -38,35 +64,27 @@ template <Dtype kDtype>
 FAR_DEVICE void merge_splits(const far_forward_kernel_args &args) {
   FAR_SHARED Partial slices[FAR_MERGE_THREADS];
 
-  const u32 heads = args.key_heads * args.group;
+  const u32 outputs = args.batch * args.key_heads * args.group * args.query_length;
   const u32 row_items = args.value_head_size / FAR_MERGE_CHANNELS;
   const u32 block_items = FAR_MERGE_THREADS / args.merge_slices;
   const u32 item = (args.first_block + block_index()) * block_items + thread_index() % block_items;
   const u32 slice = thread_index() / block_items;
-  const u32 output = item / row_items;
+  const u32 output = smaller(item / row_items, outputs - 1);
   const u32 channel = item % row_items * FAR_MERGE_CHANNELS;
-  const bool exists = output < args.batch * heads * args.query_length;
-
+  const int own_splits = divide_up(args.splits - slice, args.merge_slices);
+  char *const row = Row::of_output(args, output).in(args.out);
   await_previous_kernel();
-  Partial merged = {{}, no_keys_yet()};
-  if (exists) {
-    _Pragma("unroll 4") for (int split = static_cast<int>(slice); split < args.splits; split += args.merge_slices) {
-      const i64 index = static_cast<i64>(output) * args.splits + split;
-      const auto out = load_as<decltype(merged.out)>(args.partial_out + index * args.value_head_size + channel);
-      merged.absorb({out, args.partial_states[index]}, args.logit_scale);
-    }
-  }
-  slices[thread_index()] = merged;
-  workgroup_barrier();
-  if (!exists || slice != 0) return;
 
-  for (u32 other = thread_index() + block_items; other < FAR_MERGE_THREADS; other += block_items) {
-    merged.absorb(slices[other], args.logit_scale);
+  Partial merged = merge_parts<FAR_SLICE_SPLITS>(own_splits, args.logit_scale, [&](int i) {
+    return load_partial(args, output * args.splits + slice + i * args.merge_slices, args.value_head_size, channel);
+  });
+  if (args.merge_slices > 1) {
+    slices[thread_index()] = merged;
+    workgroup_barrier();
+    if (slice != 0) return;
+    merged = merge_parts<4>(args.merge_slices, args.logit_scale, [&](int i) { return slices[thread_index() + i * block_items]; });
   }
-
-  store_channels<kDtype>(Row::of_output(args, output).in(args.out), channel, merged.out,
-                         normaliser(args, merged.state));
-  if (channel == 0) store_lse<kDtype>(args, output, merged.state);
+  if (item / row_items < outputs) store_merged<kDtype>(args, row, output, channel, merged);
 }
 
 }  // namespace far

@@ -29,6 +29,16 @@ FAR_DEVICE float key_weight(float score, float max, float logit_scale) {
   }
 }
 
+// The same in the backward pass, for dV. dP - delta is as much smaller, so dS is not scaled.
+template <Dtype kDtype, bool kTransposed>
+constexpr int kProbabilityExponent = kTransposed && kDtype == Dtype::fp16 ? 15 : 0;
+
+// With huge scores, rounding could take a probability far above 1.
+template <int kExponent>
+FAR_DEVICE float probability(float exponent) {
+  return fast_exp2(__builtin_fminf(exponent, kExponent));
+}
+
 // A row with no keys gives zeros, and an LSE of +inf.
 FAR_DEVICE float normaliser(const far_forward_kernel_args &args, far_softmax_state state) {
   return state.sum == 0.0f ? 0.0f : args.kept_scale * fast_reciprocal(state.sum);

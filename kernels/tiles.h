@@ -20,6 +20,7 @@
 #define FAR_BACKWARD_HEAD_SIZES 32, 48, 64, 80, 96, 128, 160, 192, 256
 #define FAR_VECTOR_BACKWARD_HEAD_SIZES 64, 128, 256
 #define FAR_HOPPER_HEAD_SIZES 32, 48, 64, 80, 96, 128, 160, 192, 256
+#define FAR_HOPPER_BACKWARD_HEAD_SIZES 32, 48, 64, 80, 96, 128
 #define FAR_APPEND_HEAD_SIZES 1024
 
 /* Those that most models have come in alternative tilings too, from the sources <source>_t<tiling>. */
@@ -94,16 +95,15 @@ typedef struct far_vector_backward_tile_set {
   far_vector_tile queries, keys;
 } far_vector_backward_tile_set;
 
-/* hopper.hip: each consumer, a group of four waves, owns FAR_CONSUMER_ROWS rows. */
-enum { FAR_CONSUMER_ROWS = 64, FAR_MOST_CONSUMERS = 3, FAR_PANEL_CHANNELS = 64 };
+/* hopper.hip and hopper_backward.hip: each consumer, a group of four waves, owns FAR_CONSUMER_ROWS rows. */
+enum { FAR_WARPGROUP_THREADS = 128, FAR_CONSUMER_ROWS = 64, FAR_MOST_CONSUMERS = 3, FAR_PANEL_CHANNELS = 64 };
 #define FAR_HOPPER_LARGEST_WITH_THREE 96 /* Above this head size, three consumers lack registers. */
 
 typedef struct far_hopper_tile {
   int consumers;
   int keys;          /* Per step of the loop. */
   int stages;        /* Buffers of K, and of V. */
-  int query_buffers; /* 2 fetches the next tile's Q early, and stores through shared memory. */
-  int resident_queries;
+  int own_buffers; /* More than 1 fetches later tiles' own rows early. */
   int step_ns; /* By which the planner chooses a tile. */
 } far_hopper_tile;
 
@@ -111,6 +111,11 @@ typedef struct far_hopper_tile_set {
   int head_size;
   far_hopper_tile by_consumers[FAR_MOST_CONSUMERS];
 } far_hopper_tile_set;
+
+typedef struct far_hopper_backward_tile_set {
+  int head_size;
+  far_hopper_tile queries, keys;
+} far_hopper_backward_tile_set;
 
 /* A matrix family's tilings from 1 up. The kernels for which they give no tile exist in tiling 0 alone. */
 typedef struct far_alternatives {
@@ -157,11 +162,12 @@ typedef struct far_alternatives {
    FAR_OVERLAID(FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, transposed),      \
                 FAR_NVIDIA_ROWS(2 * FAR_BACKWARD_ROWS(tile), head_size), (tile).resident))
 
-/* Q, K and V in whole panels, then the barriers and the pieces. */
+/* The own and the passing rows in whole panels, then a float or two for each passing one, the barriers and the pieces. */
 #define FAR_PANELS_BYTES(rows, channels) \
   ((rows) * 2 * FAR_PANEL_CHANNELS * (((channels) + FAR_PANEL_CHANNELS - 1) / FAR_PANEL_CHANNELS))
-#define FAR_HOPPER_SHARED_BYTES(head_size, tile) \
-  (FAR_PANELS_BYTES((tile).query_buffers * (tile).consumers * FAR_CONSUMER_ROWS + 2 * (tile).stages * (tile).keys, head_size) + 1024)
+#define FAR_HOPPER_SHARED_BYTES(head_size, tile, own_operands) \
+  (FAR_PANELS_BYTES((own_operands) * (tile).own_buffers * (tile).consumers * FAR_CONSUMER_ROWS + 2 * (tile).stages * (tile).keys, head_size) + \
+   4 * (own_operands) * (tile).stages * (tile).keys + 1024)
 
 /* A vector workgroup's extents. */
 #define FAR_VECTOR_ROWS(tile) ((tile).threads / (tile).row_lanes * (tile).thread_rows)

@@ -26,11 +26,18 @@ far_status far_backward_workspace(const far_device *device, const far_backward_a
 
 static far_status backward_on_gpu(far_device *device, const far_backward_args *args, far_error *error) {
   far_backward_plan plan = far_plan_backward(device->family, device->multiprocessors, args);
-  const far_stage stages[] = {
+  far_stage stages[] = {
       {FAR_DELTAS, plan.delta_grid, &plan.queries.kernel_args.problem},
       {plan.queries.entry, plan.queries.grid, &plan.queries.kernel_args.problem},
       {plan.keys.entry, plan.keys.grid, &plan.keys.kernel_args.problem},
   };
+  far_hopper_backward_plan hopper;
+  if (far_suits_hopper_backward(device->family, args)) {
+    far_plan_hopper_backward(device->family, device->multiprocessors, args, &hopper);
+    FAR_TRY(far_stage_hopper_pass(device, &hopper.queries, &stages[1], error));
+    FAR_TRY(far_stage_hopper_pass(device, &hopper.keys, &stages[2], error));
+    plan.variant = hopper.variant;
+  }
   return far_launch_stages(device, &plan.variant, stages, 3, args->forward, far_plan_backward_workspace(args->forward),
                            error);
 }

@@ -15,9 +15,8 @@ typedef struct far_family {
   const far_wide_tile *wide_tiles;
   const far_backward_tile_set *backward_tiles;
   const far_alternatives *alternatives;
-  const far_hopper_tile_set *hopper_tiles; /* NULL on other GPUs. */
 
-  bool overlaps_kernels; /* A kernel can start before the one ahead of it has ended. */
+  bool is_hopper; /* It has loops of its own, and can start a kernel before the one ahead of it has ended. */
 
   int resident_waves;        /* How many waves fill one multiprocessor: of a large tile, */
   int resident_decode_waves; /* and of a decode tile. */

@@ -1,6 +1,5 @@
 /* The forward pass: validate, plan, launch. */
 #include "core/error.h"
-#include "core/hopper_plan.h"
 #include "core/launch.h"
 #include "core/validate.h"
 #include "cpu/cpu.h"
@@ -18,7 +17,7 @@ far_status far_forward_workspace(const far_device *device, const far_forward_arg
   if (!bytes) return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "bytes is NULL");
   const bool launches = device->gpu && far_rows(far_query_extents(&problem)) > 0;
   *bytes = launches ? far_plan_workspace(device->family, device->multiprocessors, &problem) : 0;
-  if (launches && far_may_suit_hopper_loop(device->family, &problem)) {
+  if (launches && far_may_suit_hopper(device->family, &problem)) {
     far_hopper_plan plan;
     far_plan_hopper(device->family, device->multiprocessors, &problem, &plan);
     *bytes = FAR_LARGER(*bytes, plan.workspace_bytes);
@@ -29,14 +28,14 @@ far_status far_forward_workspace(const far_device *device, const far_forward_arg
 static far_status forward_on_hopper(far_device *device, const far_forward_args *args, far_error *error) {
   far_hopper_plan plan;
   far_plan_hopper(device->family, device->multiprocessors, args, &plan);
-  FAR_TRY(far_gpu_map_tensors(device->gpu, plan.boxes, 4, &plan.kernel_args.q, error));
-  far_forward_kernel_args *problem = &plan.kernel_args.problem;
-  const far_stage stages[] = {{FAR_RESET, plan.reset_grid, problem}, {plan.entry, plan.grid, problem}, {FAR_MERGE, plan.merge_grid, problem}};
+  far_forward_kernel_args *problem = &plan.loop.kernel_args.problem;
+  far_stage stages[] = {[0] = {FAR_RESET, plan.reset_grid, problem}, [2] = {FAR_MERGE, plan.merge_grid, problem}};
+  FAR_TRY(far_stage_hopper_pass(device, &plan.loop, &stages[1], error));
   return far_launch_stages(device, &plan.variant, stages, 3, args, plan.workspace_bytes, error);
 }
 
 static far_status forward_on_gpu(far_device *device, const far_forward_args *args, far_error *error) {
-  if (far_suits_hopper_loop(device->family, args)) return forward_on_hopper(device, args, error);
+  if (far_suits_hopper(device->family, args)) return forward_on_hopper(device, args, error);
   far_plan plan = far_plan_forward(device->family, device->multiprocessors, args);
   const far_stage stages[] = {{plan.entry, plan.grid, &plan.kernel_args},
                               {FAR_MERGE, plan.merge_grid, &plan.kernel_args}};

@@ -38,7 +38,9 @@ int64_t far_choose_section(const far_family *family, const far_forward_args *arg
 /* For a kernel whose workgroups each take a few `items`, and finish at once. */
 far_grid far_plan_items(int64_t items, int64_t items_per_block, const far_geometry *geometry);
 
+/* No option but causal and window masks; or those, and a mask that is the same for all of a key head's rows. */
 bool far_has_plain_scores(const far_forward_args *args);
+bool far_has_key_mask(const far_forward_args *args);
 
 /* What the plain and key-mask kernels both need: 32-bit offsets within a step, and no softcap, ALiBi or dropout. */
 bool far_suits_special_kernel(const far_geometry *geometry, const far_forward_args *args);

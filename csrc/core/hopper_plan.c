@@ -5,6 +5,7 @@
 enum {
   MOST_PACKED_HEADS = FAR_BLOCK, /* A wave stores whole tokens. */
   MOST_TILE_PIECES = 16,         /* One thread merges them, one after the other. */
+  MOST_WORKGROUPS = 1 << 20,
   /* Measured: what a piece costs beyond its steps, and what the merge kernel does. */
   PIECE_NS = 600,
   MERGE_NS = 3000,
@@ -17,17 +18,38 @@ static int packed_heads(const far_forward_args *args) {
   return (int)(group & -group);
 }
 
-bool far_may_suit_hopper_loop(const far_family *family, const far_forward_args *args) {
-  return family->hopper_tiles && args->tiling == 0 && args->splits <= 1 && args->dtype != FAR_FLOAT32 &&
-         FAR_LARGER(args->head_size, args->value_head_size) <= FAR_MAX_HOPPER_HEAD_SIZE && !args->block_table &&
-         args->query_length * packed_heads(args) > FAR_DECODE_ROWS && far_key_extents(args).tokens > 0;
+/* Its group is the packed heads; see far_hopper_kernel_args. */
+static far_forward_args with_packed_heads(const far_forward_args *args) {
+  far_forward_args packed = *args;
+  packed.key_heads = args->query_heads / packed_heads(args);
+  return packed;
 }
 
-bool far_suits_hopper_loop(const far_family *family, const far_forward_args *args) {
-  const far_tensor *tensors[] = {&args->q, &args->k, &args->v, &args->out};
-  int64_t strides = 0;
-  for (int i = 0; i < 4; i++) strides |= tensors[i]->batch_stride | tensors[i]->token_stride | tensors[i]->head_stride;
-  return far_may_suit_hopper_loop(family, args) && far_has_plain_scores(args) && strides < LARGEST_STRIDE;
+static bool can_map(const far_tensor *tensor) {
+  return (tensor->batch_stride | tensor->token_stride | tensor->head_stride) < LARGEST_STRIDE;
+}
+
+static bool can_map_inputs(const far_forward_args *args) { return can_map(&args->q) && can_map(&args->k) && can_map(&args->v); }
+
+bool far_may_suit_hopper(const far_family *family, const far_forward_args *args) {
+  int least = FAR_DECODE_ROWS;
+#ifdef FAR_LAB
+  if (lab("DEC")) least = 0;
+#endif
+  return family->is_hopper && args->tiling == 0 && args->splits <= 1 && args->dtype != FAR_FLOAT32 &&
+         FAR_LARGER(args->head_size, args->value_head_size) <= FAR_MAX_HOPPER_HEAD_SIZE && !args->block_table &&
+         args->query_length * packed_heads(args) > least && far_query_extents(args).tokens > 0 && far_key_extents(args).tokens > 0;
+}
+
+bool far_suits_hopper(const far_family *family, const far_forward_args *args) {
+  return far_may_suit_hopper(family, args) && (far_has_plain_scores(args) || far_has_key_mask(args)) && can_map_inputs(args) && can_map(&args->out);
+}
+
+bool far_suits_hopper_backward(const far_family *family, const far_backward_args *args) {
+  const far_forward_args *forward = args->forward;
+  return far_may_suit_hopper(family, forward) && far_has_plain_scores(forward) &&
+         FAR_LARGER(forward->head_size, forward->value_head_size) <= FAR_MAX_HOPPER_BACKWARD_HEAD_SIZE && can_map_inputs(forward) &&
+         can_map(&args->out_gradient) && can_map(&args->q_gradient) && can_map(&args->k_gradient) && can_map(&args->v_gradient);
 }
 
 /* ---- The schedule ---- */
@@ -38,17 +60,20 @@ typedef struct candidate {
   double nanoseconds;
 } candidate;
 
-static size_t partial_bytes(const far_geometry *geometry, int head_size) {
-  return (size_t)geometry->rows * ((size_t)head_size * sizeof(float) + sizeof(far_softmax_state));
+static int64_t fullest_tile(const far_forward_args *args, const far_geometry *geometry) {
+  return far_smaller(args->query_length * far_group(args), geometry->rows);
+}
+
+static size_t partial_bytes(int64_t rows, int head_size) {
+  return (size_t)rows * ((size_t)head_size * sizeof(float) + sizeof(far_softmax_state));
 }
 
 /* Shares out the steps of the last round's tiles, if that is worth a merge. */
-static void share_last_round(candidate *best, const far_geometry *geometry, int head_size, int multiprocessors,
-                             int64_t steps) {
+static void share_last_round(candidate *best, const far_geometry *geometry, int head_size, int multiprocessors, int64_t rows, int64_t steps) {
   const int64_t whole = best->schedule.whole_tiles, shared = whole % multiprocessors;
   const int64_t share = FAR_LARGER(far_divide_up(shared * steps, multiprocessors), far_divide_up(steps, MOST_TILE_PIECES));
   const int64_t workgroups = far_divide_up(shared * steps, share);
-  const int64_t merged_bytes = (shared + workgroups) * (int64_t)partial_bytes(geometry, head_size);
+  const int64_t merged_bytes = (shared + workgroups) * (int64_t)partial_bytes(rows, head_size);
   const int64_t gain = (steps - share) * geometry->step_ns - PIECE_NS - MERGE_NS - merged_bytes / MERGED_BYTES_PER_NS;
 #ifdef FAR_LAB
   if (shared == 0 || lab("SHARE") == 1 || (gain <= 0 && lab("SHARE") != 2)) return;
@@ -88,7 +113,7 @@ static candidate schedule_for(const far_forward_args *args, const far_geometry *
     result.nanoseconds = FAR_LARGER(longest, mean * (double)busy_tiles / multiprocessors);
   } else {
     result.nanoseconds = longest * (double)far_divide_up(tiles, multiprocessors);
-    if (!args->query_offsets && args->splits == 0) share_last_round(&result, geometry, head_size, multiprocessors, steps);
+    if (!args->query_offsets && args->splits == 0) share_last_round(&result, geometry, head_size, multiprocessors, fullest_tile(args, geometry), steps);
   }
   return result;
 }
@@ -96,7 +121,7 @@ static candidate schedule_for(const far_forward_args *args, const far_geometry *
 static candidate choose_entry(const far_forward_args *args, int multiprocessors, far_hopper_plan *plan) {
   candidate best = {0};
 #ifdef FAR_LAB
-  plan->entry = FAR_ROWS_192; if (lab("CONSUMERS") == 3 && !plan->variant.entries[FAR_ROWS_192].threads) {plan->entry = FAR_PLAIN; plan->variant.entries[FAR_PLAIN] = plan->variant.entries[FAR_ROWS_64]; return schedule_for(args, &plan->variant.entries[FAR_PLAIN], 64, 132);}
+  plan->loop.entry = FAR_ROWS_192; if (lab("CONSUMERS") == 3 && !plan->variant.entries[FAR_ROWS_192].threads) {plan->loop.entry = FAR_PLAIN; plan->variant.entries[FAR_PLAIN] = plan->variant.entries[FAR_ROWS_64]; return schedule_for(args, &plan->variant.entries[FAR_PLAIN], 64, 132);}
 #endif
   for (far_entry entry = FAR_ROWS_64; entry <= FAR_ROWS_192 && plan->variant.entries[entry].threads > 0; entry++) {
     const candidate next = schedule_for(args, &plan->variant.entries[entry], plan->variant.head_size, multiprocessors);
@@ -106,7 +131,7 @@ static candidate choose_entry(const far_forward_args *args, int multiprocessors,
 #endif
     if (entry == FAR_ROWS_64 || next.nanoseconds < best.nanoseconds) {
       best = next;
-      plan->entry = entry;
+      plan->loop.entry = entry;
     }
   }
   return best;
@@ -116,7 +141,7 @@ static candidate choose_entry(const far_forward_args *args, int multiprocessors,
 
 /* Either the counter; or the partial outputs, their states and the shared tiles' pieces. */
 static void lay_out_workspace(far_hopper_plan *plan, const far_forward_args *args, bool claims) {
-  far_hopper_kernel_args *kernel = &plan->kernel_args;
+  far_hopper_kernel_args *kernel = &plan->loop.kernel_args;
   far_schedule *schedule = &kernel->schedule;
   const size_t partials = schedule->shared_tiles ? schedule->shared_tiles + schedule->workgroups : 0;
   const size_t rows = partials * (size_t)kernel->tile_rows, floats = rows * (size_t)plan->variant.head_size;
@@ -130,44 +155,80 @@ static void lay_out_workspace(far_hopper_plan *plan, const far_forward_args *arg
 }
 
 /* See far_tensor_map. A copy moves one panel of `rows`, which take `heads` heads of each token. */
-static far_tensor_box box_of(far_kernel_tensor tensor, far_extents extents, int64_t channels, int rows, int heads) {
-  const uint64_t tokens = (uint64_t)extents.tokens, token_stride = (uint64_t)tensor.token_stride;
+static far_tensor_box box_of(const far_tensor *tensor, far_extents extents, int64_t channels, int rows, int heads) {
+  const far_kernel_tensor bytes = far_describe_tensor(tensor, FAR_FLOAT16);
+  const uint64_t tokens = (uint64_t)extents.tokens, token_stride = (uint64_t)bytes.token_stride;
   return (far_tensor_box){
-      .address = (uintptr_t)tensor.data - tokens * token_stride,
+      .address = (uintptr_t)bytes.data - tokens * token_stride,
       .lengths = {(uint64_t)channels, (uint64_t)extents.heads, tokens, tokens + 1, (uint64_t)extents.batch},
-      .strides = {(uint64_t)tensor.head_stride, token_stride, token_stride, (uint64_t)tensor.batch_stride},
+      .strides = {(uint64_t)bytes.head_stride, token_stride, token_stride, (uint64_t)bytes.batch_stride},
       .box = {FAR_PANEL_CHANNELS, (uint32_t)heads, (uint32_t)(rows / heads), 1, 1},
   };
 }
 
-void far_plan_hopper(const far_family *family, int multiprocessors, const far_forward_args *args, far_hopper_plan *plan) {
+/* All of a pass but its schedule. `tensors` has one for each map, or NULL from some map on. */
+static void describe_pass(far_hopper_pass *pass, const far_family *family, const far_geometry *geometry, const far_forward_args *args, int64_t passing_heads, const far_tensor *const tensors[FAR_MAP_COUNT]) {
+  const far_forward_args packed = with_packed_heads(args);
   const int group = packed_heads(args);
-  far_forward_args tiled = *args;
-  tiled.key_heads = args->query_heads / group;
-  *plan = (far_hopper_plan){.variant = far_choose_hopper_variant(family, args)};
-  const candidate chosen = choose_entry(&tiled, multiprocessors, plan);
-  const far_geometry *geometry = &plan->variant.entries[plan->entry];
-
-  far_hopper_kernel_args *kernel = &plan->kernel_args;
-  far_forward_kernel_args *problem = &kernel->problem;
-  *problem = far_describe_problem(&tiled, true);
-  problem->row_tiles = (int)far_row_tiles(&tiled, geometry);
-  problem->splits = 1;
-  problem->heads_per_section = (int)far_choose_section(family, &tiled, problem->row_tiles);
-  kernel->schedule = chosen.schedule;
+  far_hopper_kernel_args *kernel = &pass->kernel_args;
+  kernel->problem = far_describe_problem(&packed, !args->mask.data);
+  kernel->problem.row_tiles = (int)far_row_tiles(&packed, geometry);
+  kernel->problem.splits = 1;
+  kernel->problem.heads_per_section = (int)far_choose_section(family, &packed, kernel->problem.row_tiles);
   while (1 << kernel->group_shift < group) kernel->group_shift++;
   kernel->key_head_uses = (int)(far_group(args) / group);
   kernel->tile_rows = geometry->rows;
+  kernel->merged_rows = (int)fullest_tile(&packed, geometry);
+  kernel->passing_heads = (int)passing_heads;
+
+  far_extents passing = far_key_extents(args);
+  passing.heads *= passing_heads;
+  for (int map = 0; map < FAR_MAP_COUNT && tensors[map]; map++, pass->box_count++) {
+    const bool like_q = map == FAR_MAP_Q || map == FAR_MAP_K || (map == FAR_MAP_RESULT && tensors[FAR_MAP_PARTNER]);
+    const int64_t channels = like_q ? args->head_size : args->value_head_size;
+    const int own_rows = map == FAR_MAP_Q || map == FAR_MAP_PARTNER ? geometry->rows : FAR_BLOCK;
+    pass->boxes[map] = map == FAR_MAP_K || map == FAR_MAP_V ? box_of(tensors[map], passing, channels, geometry->keys, 1)
+                                                            : box_of(tensors[map], far_query_extents(args), channels, own_rows, group);
+  }
+}
+
+void far_plan_hopper(const far_family *family, int multiprocessors, const far_forward_args *args, far_hopper_plan *plan) {
+  *plan = (far_hopper_plan){.variant = far_choose_hopper_variant(args)};
+  const far_forward_args packed = with_packed_heads(args);
+  const candidate chosen = choose_entry(&packed, multiprocessors, plan);
+  const far_geometry *entries = plan->variant.entries, *geometry = &entries[plan->loop.entry];
+  describe_pass(&plan->loop, family, geometry, args, 1, (const far_tensor *[FAR_MAP_COUNT]){&args->q, &args->k, &args->v, &args->out});
+  plan->loop.kernel_args.schedule = chosen.schedule;
   lay_out_workspace(plan, args, chosen.claims);
 
-  plan->boxes[0] = box_of(problem->q, far_query_extents(args), args->head_size, geometry->rows, group);
-  plan->boxes[1] = box_of(problem->k, far_key_extents(args), args->head_size, geometry->keys, 1);
-  plan->boxes[2] = box_of(problem->v, far_key_extents(args), args->value_head_size, geometry->keys, 1);
-  plan->boxes[3] = box_of(problem->out, far_query_extents(args), args->value_head_size, FAR_BLOCK, group);
+  const int64_t merged_rows = (int64_t)chosen.schedule.shared_tiles * plan->loop.kernel_args.merged_rows;
+  plan->reset_grid = far_plan_items(chosen.claims, 1, &entries[FAR_RESET]);
+  plan->loop.grid = far_plan_items(chosen.schedule.workgroups, 1, geometry);
+  plan->merge_grid = far_plan_items(merged_rows * plan->variant.head_size / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS, &entries[FAR_MERGE]);
+}
 
-  const int64_t shared_rows = (int64_t)chosen.schedule.shared_tiles * geometry->rows;
-  plan->reset_grid = far_plan_items(chosen.claims, 1, &plan->variant.entries[FAR_RESET]);
-  plan->grid = far_plan_items(chosen.schedule.workgroups, 1, geometry);
-  plan->merge_grid = far_plan_items(shared_rows * plan->variant.head_size / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS,
-                                    &plan->variant.entries[FAR_MERGE]);
+/* The workspace has no room for a counter, so uneven tiles each get a workgroup, and the GPU deals them out. */
+static void plan_gradients(far_hopper_pass *pass, const far_family *family, int multiprocessors, const far_variant *variant, far_entry entry, const far_forward_args *args, int64_t passing_heads, const far_tensor *const tensors[FAR_MAP_COUNT]) {
+  const far_geometry *geometry = &variant->entries[entry];
+  describe_pass(pass, family, geometry, args, passing_heads, tensors);
+  const far_forward_kernel_args *problem = &pass->kernel_args.problem;
+  const int64_t tiles = (int64_t)problem->batch * problem->key_heads * problem->row_tiles;
+  bool uneven = args->query_offsets || args->window_left != FAR_UNLIMITED_WINDOW || args->window_right != FAR_UNLIMITED_WINDOW;
+#ifdef FAR_LAB
+  if (lab("ALL")) uneven = true;
+#endif
+  const int64_t workgroups = far_smaller(tiles, uneven ? MOST_WORKGROUPS : multiprocessors);
+  pass->kernel_args.schedule = (far_schedule){.workgroups = (unsigned)workgroups, .whole_tiles = (unsigned)tiles};
+  pass->kernel_args.deltas = args->workspace;
+  pass->entry = entry;
+  pass->grid = far_plan_items(workgroups, 1, geometry);
+}
+
+void far_plan_hopper_backward(const far_family *family, int multiprocessors, const far_backward_args *args, far_hopper_backward_plan *plan) {
+  const far_forward_args *queries = args->forward, keys = far_transposed(args);
+  *plan = (far_hopper_backward_plan){.variant = far_choose_hopper_backward_variant(queries)};
+  plan_gradients(&plan->queries, family, multiprocessors, &plan->variant, FAR_QUERIES_PLAIN, queries, 1,
+                 (const far_tensor *[FAR_MAP_COUNT]){&queries->q, &queries->k, &queries->v, &args->q_gradient, &args->out_gradient});
+  plan_gradients(&plan->keys, family, multiprocessors, &plan->variant, FAR_KEYS_PLAIN, &keys, far_group(queries),
+                 (const far_tensor *[FAR_MAP_COUNT]){&keys.q, &keys.k, &keys.v, &args->k_gradient, &queries->v, &args->v_gradient});
 }

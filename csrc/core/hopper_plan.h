@@ -1,23 +1,38 @@
-/* The planner for Hopper's own forward loop. It takes normalised arguments with at least one query. */
+/* The planner for Hopper's own loops. It takes normalised arguments. */
 #ifndef FAR_CORE_HOPPER_PLAN_H
 #define FAR_CORE_HOPPER_PLAN_H
 
-#include "core/grid.h"
+#include "core/plan.h"
 #include "hopper_args.h"
 
-typedef struct far_hopper_plan {
+typedef struct far_hopper_pass {
   far_hopper_kernel_args kernel_args; /* But for the tensor maps, which the driver makes from `boxes`. */
-  far_tensor_box boxes[4];            /* Of q, k, v and out. */
-  far_variant variant;
+  far_tensor_box boxes[FAR_MAP_COUNT];
+  int box_count;
   far_entry entry;
-  far_grid reset_grid, grid, merge_grid; /* The first and the last may be empty. */
+  far_grid grid;
+} far_hopper_pass;
+
+typedef struct far_hopper_plan {
+  far_hopper_pass loop;
+  far_variant variant;
+  far_grid reset_grid, merge_grid; /* Before and after the loop; either may be empty. */
   size_t workspace_bytes;
 } far_hopper_plan;
 
 /* By what far_forward_workspace may depend on; and by everything. */
-bool far_may_suit_hopper_loop(const far_family *family, const far_forward_args *args);
-bool far_suits_hopper_loop(const far_family *family, const far_forward_args *args);
+bool far_may_suit_hopper(const far_family *family, const far_forward_args *args);
+bool far_suits_hopper(const far_family *family, const far_forward_args *args);
 
 void far_plan_hopper(const far_family *family, int multiprocessors, const far_forward_args *args, far_hopper_plan *plan);
+
+/* The deltas are found as in far_backward_plan. */
+typedef struct far_hopper_backward_plan {
+  far_hopper_pass queries, keys;
+  far_variant variant;
+} far_hopper_backward_plan;
+
+bool far_suits_hopper_backward(const far_family *family, const far_backward_args *args);
+void far_plan_hopper_backward(const far_family *family, int multiprocessors, const far_backward_args *args, far_hopper_backward_plan *plan);
 
 #endif

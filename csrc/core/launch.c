@@ -2,6 +2,11 @@
 
 #include "core/error.h"
 
+far_status far_stage_hopper_pass(const far_device *device, far_hopper_pass *pass, far_stage *stage, far_error *error) {
+  *stage = (far_stage){pass->entry, pass->grid, &pass->kernel_args.problem};
+  return far_gpu_map_tensors(device->gpu, pass->boxes, pass->box_count, pass->kernel_args.maps, error);
+}
+
 static far_status launch_stage(const far_device *device, const far_geometry *geometry, const far_stage *stage,
                                const far_kernel *kernel, bool is_first, const far_forward_args *args, far_error *error) {
   far_launch launch = {
@@ -13,7 +18,7 @@ static far_status launch_stage(const far_device *device, const far_geometry *geo
   for (uint32_t done = 0; done < stage->grid.blocks; done += launch.blocks) {
     const uint32_t left = stage->grid.blocks - done;
     launch.blocks = left < stage->grid.blocks_per_launch ? left : stage->grid.blocks_per_launch;
-    launch.starts_early = device->family->overlaps_kernels && !is_first && done == 0;
+    launch.starts_early = device->family->is_hopper && !is_first && done == 0;
 #ifdef FAR_LAB
  if (lab("NOPDL")) launch.starts_early = false;
 #endif

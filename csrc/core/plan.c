@@ -4,7 +4,6 @@
 
 enum {
   MOST_MERGE_SLICES = 32,
-  SPLITS_PER_MERGE_SLICE = 4,
 };
 
 /* ---- Forward ---- */
@@ -19,11 +18,8 @@ static far_entry choose_entry(const far_variant *variant, const far_forward_args
   if (args->block_table) return is_decode(variant, args) ? FAR_PAGED_DECODE : FAR_PAGED;
   if (is_decode(variant, args)) return FAR_DECODE;
   if (far_suits_plain_kernel(&variant->entries[FAR_PLAIN], args)) return FAR_PLAIN;
-  const far_mask *mask = &args->mask;
-  const bool same_for_all_rows =
-      mask->data && mask->query_stride == 0 && (mask->head_stride == 0 || far_group(args) == 1);
-  return same_for_all_rows && far_suits_special_kernel(&variant->entries[FAR_KEY_MASK], args) ? FAR_KEY_MASK
-                                                                                              : FAR_GENERAL;
+  const bool suits = far_has_key_mask(args) && far_suits_special_kernel(&variant->entries[FAR_KEY_MASK], args);
+  return suits ? FAR_KEY_MASK : FAR_GENERAL;
 }
 
 static void plan_merge(far_plan *plan, const far_forward_args *args) {
@@ -38,7 +34,10 @@ static void plan_merge(far_plan *plan, const far_forward_args *args) {
   }
 
   int slices = 1;
-  while (slices < MOST_MERGE_SLICES && slices * SPLITS_PER_MERGE_SLICE < kernel->splits) slices *= 2;
+  while (slices < MOST_MERGE_SLICES && slices * FAR_SLICE_SPLITS < kernel->splits) slices *= 2;
+#ifdef FAR_LAB
+  if (lab("SL")) slices = lab("SL");
+#endif
   kernel->merge_slices = slices;
   const int64_t items = outputs * args->value_head_size / FAR_MERGE_CHANNELS;
   plan->merge_grid = far_plan_items(items, FAR_MERGE_THREADS / slices, &plan->variant.entries[FAR_MERGE]);
@@ -94,8 +93,7 @@ size_t far_plan_workspace(const far_family *family, int multiprocessors, const f
     (b) = was_a;          \
   } while (0)
 
-/* See far_backward_kernel_args. */
-static far_forward_args transposed(const far_backward_args *args) {
+far_forward_args far_transposed(const far_backward_args *args) {
   far_forward_args problem = *args->forward;
   problem.query_heads = problem.key_heads;
   problem.v = args->out_gradient;
@@ -133,7 +131,7 @@ far_backward_plan far_plan_backward(const far_family *family, int multiprocessor
   const far_forward_args *forward = args->forward;
   const int32_t dtype = forward->dtype;
   const int64_t group = far_group(forward);
-  const far_forward_args keys = transposed(args);
+  const far_forward_args keys = far_transposed(args);
   far_backward_plan plan = {
       .variant = backward_variant_for(family, forward, &keys),
       .queries.kernel_args =

@@ -31,6 +31,9 @@ typedef struct far_backward_plan {
   far_backward_pass queries, keys;
 } far_backward_plan;
 
+/* See far_backward_kernel_args. */
+far_forward_args far_transposed(const far_backward_args *args);
+
 far_backward_plan far_plan_backward(const far_family *family, int multiprocessors, const far_backward_args *args);
 size_t far_plan_backward_workspace(const far_forward_args *args);
 

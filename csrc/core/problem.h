@@ -9,6 +9,7 @@
 #define FAR_MAX_HEAD_SIZE 1024
 #define FAR_MAX_BACKWARD_HEAD_SIZE 256
 #define FAR_MAX_HOPPER_HEAD_SIZE 256
+#define FAR_MAX_HOPPER_BACKWARD_HEAD_SIZE 128
 #define FAR_MAX_PAGED_HEAD_SIZE 256
 /* Bounds every count, so that a position plus a window fits in 32 bits. */
 #define FAR_MAX_EXTENT (INT64_C(1) << 29)

@@ -8,6 +8,7 @@ static const int wide_sizes[] = {FAR_WIDE_HEAD_SIZES};
 static const int vector_sizes[] = {FAR_VECTOR_HEAD_SIZES};
 static const int backward_sizes[] = {FAR_BACKWARD_HEAD_SIZES};
 static const int hopper_sizes[] = {FAR_HOPPER_HEAD_SIZES};
+static const int hopper_backward_sizes[] = {FAR_HOPPER_BACKWARD_HEAD_SIZES};
 static const int vector_backward_sizes[] = {FAR_VECTOR_BACKWARD_HEAD_SIZES};
 enum {
   FORWARD_COUNT = sizeof forward_sizes / sizeof(int),
@@ -17,7 +18,8 @@ enum {
   FIRST_ALTERNATIVE = FIRST_BACKWARD + FAR_LARGER(sizeof backward_sizes, sizeof vector_backward_sizes) / sizeof(int),
   FIRST_BACKWARD_ALTERNATIVE = FIRST_ALTERNATIVE + FAR_ALTERNATIVES * FAR_ALTERNATIVE_SIZES,
   FIRST_HOPPER = FIRST_BACKWARD_ALTERNATIVE + FAR_BACKWARD_ALTERNATIVE_SIZES,
-  APPEND = FIRST_HOPPER + sizeof hopper_sizes / sizeof(int),
+  FIRST_HOPPER_BACKWARD = FIRST_HOPPER + sizeof hopper_sizes / sizeof(int),
+  APPEND = FIRST_HOPPER_BACKWARD + sizeof hopper_backward_sizes / sizeof(int),
   RESIDENT_VECTOR_DECODERS = 4, /* Workgroups; shared memory limits them. */
 };
 /* On one device a dtype has either the matrix variants or the vector ones. */
@@ -162,30 +164,6 @@ far_variant far_choose_variant(const far_family *family, const far_forward_args 
   return variant;
 }
 
-far_variant far_choose_hopper_variant(const far_family *family, const far_forward_args *args) {
-  const int index = first_at_least(hopper_sizes, (int)FAR_LARGER(args->head_size, args->value_head_size));
-  far_variant variant = {
-      .source = "hopper",
-      .dtype = (far_dtype)args->dtype,
-      .head_size = hopper_sizes[index],
-      .index = FIRST_HOPPER + index,
-      .entries[FAR_RESET] = {.threads = family->wave_size},
-      .entries[FAR_MERGE] = {.threads = FAR_MERGE_THREADS},
-  };
-  for (int i = 0; i < FAR_MOST_CONSUMERS; i++) {
-    const far_hopper_tile tile = family->hopper_tiles[index].by_consumers[i];
-    if (tile.consumers == 0) break;
-    variant.entries[FAR_ROWS_64 + i] = (far_geometry){
-        .threads = (1 + tile.consumers) * FAR_CONSUMER_ROWS / FAR_BLOCK * family->wave_size,
-        .rows = tile.consumers * FAR_CONSUMER_ROWS,
-        .keys = tile.keys,
-        .shared_bytes = FAR_HOPPER_SHARED_BYTES(variant.head_size, tile),
-        .step_ns = tile.step_ns,
-    };
-  }
-  return variant;
-}
-
 /* ---- Backward ---- */
 
 static far_geometry backward_geometry(const far_family *family, int head_size, far_backward_tile tile, bool keys) {
@@ -252,6 +230,49 @@ far_variant far_choose_backward_variant(const far_family *family, const far_forw
   variant.dtype = dtype;
   variant.entries[FAR_DELTAS] = (far_geometry){.threads = FAR_ROW_KERNEL_THREADS};
   return variant;
+}
+
+/* ---- Hopper's own loops ---- */
+
+static far_geometry hopper_geometry(int head_size, far_hopper_tile tile, int own_operands) {
+  if (tile.consumers == 0) return (far_geometry){0};
+  return (far_geometry){
+      .threads = (1 + tile.consumers) * FAR_WARPGROUP_THREADS,
+      .rows = tile.consumers * FAR_CONSUMER_ROWS,
+      .keys = tile.keys,
+      .shared_bytes = FAR_HOPPER_SHARED_BYTES(head_size, tile, own_operands),
+      .step_ns = tile.step_ns,
+  };
+}
+
+far_variant far_choose_hopper_variant(const far_forward_args *args) {
+  const int index = first_at_least(hopper_sizes, (int)FAR_LARGER(args->head_size, args->value_head_size));
+  far_variant variant = {
+      .source = "hopper",
+      .dtype = (far_dtype)args->dtype,
+      .head_size = hopper_sizes[index],
+      .index = FIRST_HOPPER + index,
+      .entries[FAR_RESET] = {.threads = FAR_WARPGROUP_THREADS},
+      .entries[FAR_MERGE] = {.threads = FAR_MERGE_THREADS},
+  };
+  for (int i = 0; i < FAR_MOST_CONSUMERS; i++) {
+    variant.entries[FAR_ROWS_64 + i] = hopper_geometry(variant.head_size, far_hopper_tiles[index].by_consumers[i], 1);
+  }
+  return variant;
+}
+
+far_variant far_choose_hopper_backward_variant(const far_forward_args *args) {
+  const int index = first_at_least(hopper_backward_sizes, (int)FAR_LARGER(args->head_size, args->value_head_size));
+  const far_hopper_backward_tile_set *tiles = &far_hopper_own_backward_tiles[index];
+  return (far_variant){
+      .source = "hopper_backward",
+      .dtype = (far_dtype)args->dtype,
+      .head_size = tiles->head_size,
+      .index = FIRST_HOPPER_BACKWARD + index,
+      .entries[FAR_DELTAS] = {.threads = FAR_ROW_KERNEL_THREADS},
+      .entries[FAR_QUERIES_PLAIN] = hopper_geometry(tiles->head_size, tiles->queries, 2),
+      .entries[FAR_KEYS_PLAIN] = hopper_geometry(tiles->head_size, tiles->keys, 2),
+  };
 }
 
 /* ---- Append ---- */

@@ -36,7 +36,7 @@ typedef struct far_geometry {
   int step_ns; /* Hopper's own loop only. */
 } far_geometry;
 
-enum { FAR_MOST_VARIANTS = 40 }; /* Per dtype. */
+enum { FAR_MOST_VARIANTS = 46 }; /* Per dtype. */
 
 /* Built from kernels/<source>.hip into <source>_<dtype>_d<head_size>, with symbols
  * <source>_<entry>_<dtype>_d<head_size>. */
@@ -52,7 +52,8 @@ typedef struct far_variant {
 /* By the dtype and the head sizes. An alternative tiling has only some of the default's entries. */
 far_variant far_choose_variant(const far_family *family, const far_forward_args *args, int tiling);
 far_variant far_choose_backward_variant(const far_family *family, const far_forward_args *args, int tiling);
-far_variant far_choose_hopper_variant(const far_family *family, const far_forward_args *args);
+far_variant far_choose_hopper_variant(const far_forward_args *args);
+far_variant far_choose_hopper_backward_variant(const far_forward_args *args);
 far_variant far_choose_append_variant(far_dtype dtype);
 
 #endif

@@ -47,6 +47,7 @@ using Chunk = Vector<u32, 4>;
 // Marks a value that is the same in every lane, so that it lives in a scalar register.
 // Without fresh(), LLVM drops the move as redundant, yet computes the value in vector registers.
 FAR_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(fresh(value)); }
+FAR_DEVICE int uniform_in_wave(int value) { return uniform(value); }
 
 FAR_DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 FAR_DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }

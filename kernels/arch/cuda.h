@@ -27,7 +27,10 @@ using Chunk = Vector<u32, 4>;
 constexpr u32 kWholeWave = 0xffffffff;
 constexpr bool kIsHopper = __CUDA_ARCH__ == 900;
 
+// The second is for values that differ between waves. Through its shuffle, the compiler knows that the lanes agree.
 FAR_DEVICE int uniform(int value) { return value; }
+FAR_DEVICE int uniform_in_wave(int value) { return __shfl_sync(kWholeWave, value, 0); }
+
 FAR_DEVICE u32 block_index() { return blockIdx.x; }
 FAR_DEVICE u32 thread_index() { return threadIdx.x; }
 FAR_DEVICE u32 lane_index() { return threadIdx.x % FAR_WAVE_SIZE; }

@@ -5,13 +5,21 @@
 #include "arch/nvidia.h"
 #include "hopper_args.h"
 
+// FAR_ENTRY, for a kernel whose tensor maps the copy engine reads where they are.
+#define FAR_HOPPER_ENTRY(source, entry, threads) \
+  extern "C" __global__ __launch_bounds__(threads, 1) void FAR_NAME(source, , entry, FAR_DTYPE, FAR_HEAD_SIZE)( \
+      const __grid_constant__ far_hopper_kernel_args args)
+
 namespace far {
 
-constexpr int kGroupWaves = 4;
-constexpr int kGroupThreads = kGroupWaves * FAR_WAVE_SIZE;
+constexpr int kGroupWaves = FAR_WARPGROUP_THREADS / FAR_WAVE_SIZE;
 
-// Through a shuffle, the compiler knows that all lanes agree, and keeps what follows in uniform registers.
-FAR_DEVICE int agreed(int value) { return __shfl_sync(kWholeWave, value, 0); }
+// True in one lane; the compiler then knows that a copy is started once.
+FAR_DEVICE bool elects_this_lane() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
 
 // Each warpgroup starts with an equal share of the registers.
 template <int kCount>
@@ -58,8 +66,8 @@ class Barrier {
 };
 
 // Between two warpgroups, of which one waits and the other goes on. Barrier 0 is the workgroup's.
-FAR_DEVICE void await_signal(int id) { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(2 * kGroupThreads) : "memory"); }
-FAR_DEVICE void send_signal(int id) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(2 * kGroupThreads) : "memory"); }
+FAR_DEVICE void await_signal(int id) { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(2 * FAR_WARPGROUP_THREADS) : "memory"); }
+FAR_DEVICE void send_signal(int id) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(2 * FAR_WARPGROUP_THREADS) : "memory"); }
 
 // Comes between a thread's ordinary writes to shared memory and their use by a copy or a product.
 FAR_DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -96,6 +104,14 @@ struct Panels {
     }
   }
 
+  // Into L2.
+  FAR_DEVICE static void prefetch(const far_tensor_map &map, Corner from) {
+    FAR_UNROLL for (int i = 0; i < kCount; i++) {
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+                   "r"(i * FAR_PANEL_CHANNELS), "r"(from.head), "r"(from.distance), "r"(from.end), "r"(from.batch));
+    }
+  }
+
   // Of as many rows as the map says, from the one at `rows`.
   FAR_DEVICE static void store(const char *rows, const far_tensor_map &map, Corner to) {
     FAR_UNROLL for (int i = 0; i < kCount; i++) {
@@ -108,9 +124,6 @@ struct Panels {
   }
 
   // A wave's block c of the 16 rows at `rows`.
-  FAR_DEVICE static Matrix::Operand read_block(const char *rows, int c) {
-    return load_matrices<false>(rows + lane_offset(c));
-  }
   FAR_DEVICE static void write_block(char *rows, int c, const Matrix::Operand &block) {
     asm volatile(
         "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(rows + lane_offset(c))),
@@ -166,8 +179,7 @@ FAR_DEVICE void await_products(Matrix::Block (&results)[kBlocks]) {
   pin(results);
 }
 
-// An instruction names each register, so each width has its own text. Operands 0 to 6 are the same in all; they are
-// marked as written only so that they can come first.
+// An instruction names each register, so each width has its own text.
 // clang-format off
 #define FAR_SUMS(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3]), \
                     "+f"(sums[i][4]), "+f"(sums[i][5]), "+f"(sums[i][6]), "+f"(sums[i][7])
@@ -181,53 +193,65 @@ FAR_DEVICE void await_products(Matrix::Block (&results)[kBlocks]) {
 #define FAR_SUMS_176 FAR_SUMS_160, FAR_SUMS(10)
 #define FAR_SUMS_192 FAR_SUMS_176, FAR_SUMS(11)
 #define FAR_SUMS_256 FAR_SUMS_192, FAR_SUMS(12), FAR_SUMS(13), FAR_SUMS(14), FAR_SUMS(15)
-#define FAR_NAMES_32 "%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22"
-#define FAR_NAMES_48 FAR_NAMES_32 ",%23,%24,%25,%26,%27,%28,%29,%30"
-#define FAR_NAMES_64 FAR_NAMES_48 ",%31,%32,%33,%34,%35,%36,%37,%38"
-#define FAR_NAMES_80 FAR_NAMES_64 ",%39,%40,%41,%42,%43,%44,%45,%46"
-#define FAR_NAMES_96 FAR_NAMES_80 ",%47,%48,%49,%50,%51,%52,%53,%54"
-#define FAR_NAMES_128 FAR_NAMES_96 ",%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69,%70"
-#define FAR_NAMES_160 FAR_NAMES_128 ",%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86"
-#define FAR_NAMES_176 FAR_NAMES_160 ",%87,%88,%89,%90,%91,%92,%93,%94"
-#define FAR_NAMES_192 FAR_NAMES_176 ",%95,%96,%97,%98,%99,%100,%101,%102"
-#define FAR_NAMES_256 FAR_NAMES_192 ",%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118" \
-                                    ",%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130,%131,%132,%133,%134"
+#define FAR_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FAR_NAMES_48 FAR_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define FAR_NAMES_64 FAR_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define FAR_NAMES_80 FAR_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define FAR_NAMES_96 FAR_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define FAR_NAMES_128 FAR_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FAR_NAMES_160 FAR_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define FAR_NAMES_176 FAR_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define FAR_NAMES_192 FAR_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define FAR_NAMES_256 FAR_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+                                    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+// a to d number the held operand's registers; r, s and t number `rows`, `columns` and `adds`.
+#define FAR_PRODUCT(width, type, t, operands)                                                                     \
+  asm volatile("{.reg .pred adds; setp.ne.u32 adds, %" #t ", 0; wgmma.mma_async.sync.aligned.m64n" #width         \
+               "k16.f32." type "." type " {" FAR_NAMES_##width "}, " operands ";}"                                \
+               : FAR_SUMS_##width                                                                                 \
+               : "r"(held[0]), "r"(held[1]), "r"(held[2]), "r"(held[3]), "l"(rows), "l"(columns), "r"(adds))
+#define FAR_PRODUCT_OF_TYPE(width, type, a, b, c, d, r, s, t)                                                     \
+  if constexpr (kHeld) {                                                                                          \
+    FAR_PRODUCT(width, type, t, "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #s ", adds, 1, 1, 1");                  \
+  } else {                                                                                                        \
+    FAR_PRODUCT(width, type, t, "%" #r ", %" #s ", adds, 1, 1, 0, 0");                                            \
+  }
+#define FAR_PRODUCT_OF_WIDTH(width, ...)                                                                          \
+  if constexpr (kBlocks * FAR_BLOCK == width && kDtype == Dtype::fp16) {                                          \
+    FAR_PRODUCT_OF_TYPE(width, "f16", __VA_ARGS__)                                                                \
+  } else if constexpr (kBlocks * FAR_BLOCK == width) {                                                            \
+    FAR_PRODUCT_OF_TYPE(width, "bf16", __VA_ARGS__)                                                               \
+  } else
 // clang-format on
 
-#define FAR_PRODUCT(width, type, operands)                                                                        \
-  asm volatile("{.reg .pred adds; setp.ne.u32 adds, %6, 0; wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type \
-               "." type " {" FAR_NAMES_##width "}, " operands ";}"                                                \
-               : "+r"(held[0]), "+r"(held[1]), "+r"(held[2]), "+r"(held[3]), "+l"(rows), "+l"(columns), "+r"(adds), \
-                 FAR_SUMS_##width)
-#define FAR_PRODUCT_OF_TYPE(width, type)                              \
-  if constexpr (kForm == Form::shared_by_rows) {                      \
-    FAR_PRODUCT(width, type, "%4, %5, adds, 1, 1, 0, 0");             \
-  } else if constexpr (kForm == Form::held_by_rows) {                 \
-    FAR_PRODUCT(width, type, "{%0, %1, %2, %3}, %5, adds, 1, 1, 0"); \
-  } else {                                                            \
-    FAR_PRODUCT(width, type, "{%0, %1, %2, %3}, %5, adds, 1, 1, 1"); \
-  }
-#define FAR_PRODUCT_OF_WIDTH(width)             \
-  if constexpr (kBlocks * FAR_BLOCK == width) { \
-    if constexpr (kDtype == Dtype::fp16) {      \
-      FAR_PRODUCT_OF_TYPE(width, "f16")         \
-    } else {                                    \
-      FAR_PRODUCT_OF_TYPE(width, "bf16")        \
-    }                                           \
-  } else
-
-// The left operand is in shared memory or held in registers. The right one's rows are the result's columns, as K's
-// are, or its channels are, as V's.
-enum class Form { shared_by_rows, held_by_rows, held_by_channels };
-
-// The left operand is `rows` or `held`. Unless `adds`, the sums start from zero.
-template <Dtype kDtype, Form kForm, int kBlocks>
+template <Dtype kDtype, bool kHeld, int kBlocks>
 FAR_DEVICE void start_product(Matrix::Block (&sums)[kBlocks], u64 rows, Matrix::Operand held, u64 columns, u32 adds) {
   // clang-format off
-  FAR_PRODUCT_OF_WIDTH(32) FAR_PRODUCT_OF_WIDTH(48) FAR_PRODUCT_OF_WIDTH(64) FAR_PRODUCT_OF_WIDTH(80)
-  FAR_PRODUCT_OF_WIDTH(96) FAR_PRODUCT_OF_WIDTH(128) FAR_PRODUCT_OF_WIDTH(160) FAR_PRODUCT_OF_WIDTH(176)
-  FAR_PRODUCT_OF_WIDTH(192) FAR_PRODUCT_OF_WIDTH(256) static_assert(kBlocks == 0, "no text for this width");
+  FAR_PRODUCT_OF_WIDTH(32, 16, 17, 18, 19, 20, 21, 22)
+  FAR_PRODUCT_OF_WIDTH(48, 24, 25, 26, 27, 28, 29, 30)
+  FAR_PRODUCT_OF_WIDTH(64, 32, 33, 34, 35, 36, 37, 38)
+  FAR_PRODUCT_OF_WIDTH(80, 40, 41, 42, 43, 44, 45, 46)
+  FAR_PRODUCT_OF_WIDTH(96, 48, 49, 50, 51, 52, 53, 54)
+  FAR_PRODUCT_OF_WIDTH(128, 64, 65, 66, 67, 68, 69, 70)
+  FAR_PRODUCT_OF_WIDTH(160, 80, 81, 82, 83, 84, 85, 86)
+  FAR_PRODUCT_OF_WIDTH(176, 88, 89, 90, 91, 92, 93, 94)
+  FAR_PRODUCT_OF_WIDTH(192, 96, 97, 98, 99, 100, 101, 102)
+  FAR_PRODUCT_OF_WIDTH(256, 128, 129, 130, 131, 132, 133, 134)
+  static_assert(kBlocks == 0, "no text for this width");
   // clang-format on
+}
+
+// Rows in shared memory times others, as Q K'. Unless `adds`, the results start from zero.
+template <Dtype kDtype, int kBlocks>
+FAR_DEVICE void start_scores(Matrix::Block (&scores)[kBlocks], u64 rows, u64 other_rows, bool adds) {
+  start_product<kDtype, false>(scores, rows, {}, other_rows, adds);
+}
+
+// Weights in registers times rows in shared memory, as P V.
+template <Dtype kDtype, int kBlocks>
+FAR_DEVICE void start_sums(Matrix::Block (&sums)[kBlocks], const Matrix::Operand &weights, u64 rows, bool adds) {
+  start_product<kDtype, true>(sums, 0, weights, rows, adds);
 }
 
 }  // namespace far

@@ -1,0 +1,27 @@
+// Hopper's own backward pass, for plain problems with head sizes up to 128.
+#include "entry.h"
+
+#include "deltas.h"
+#include "hopper_backward_loop.h"
+
+namespace far {
+
+constexpr far_hopper_backward_tile_set kTiles = built_entry(far_hopper_own_backward_tiles);
+
+using Queries = HopperBackwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.queries, false>;
+using Keys = HopperBackwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.keys, true>;
+
+FAR_ENTRY(hopper_backward, deltas, FAR_ROW_KERNEL_THREADS, far_backward_kernel_args) { find_deltas<kBuiltDtype>(args); }
+
+FAR_HOPPER_ENTRY(hopper_backward, queries_plain, Queries::kThreads) {
+  await_previous_kernel();
+  release_next_kernel();
+  feed_and_consume<HopperBackwardLoop, Queries>(args);
+}
+
+FAR_HOPPER_ENTRY(hopper_backward, keys_plain, Keys::kThreads) {
+  feed_and_consume<HopperBackwardLoop, Keys>(args);
+  outlast_previous_kernel();
+}
+
+}  // namespace far
