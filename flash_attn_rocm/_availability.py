@@ -5,7 +5,7 @@ import re
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from flash_attn_rocm import _devices, _self_check
+from flash_attn_rocm import _devices, _loop, _self_check
 from flash_attn_rocm._forward import forward
 
 _problems: dict[tuple[int, torch.dtype, int, int], str | None] = {}
@@ -43,9 +43,10 @@ def gpu_problem(index: int, dtype: torch.dtype, head_size: int, value_head_size:
             if _self_check.is_capturing(index):
                 return None
             with _disable_current_modes():  # A tracer's tensors would launch nothing.
-                _self_check.guard(forward, index, dtype, *(size + -size % 8 for size in (head_size, value_head_size)))
+                padded, tiling = (size + -size % 8 for size in (head_size, value_head_size)), _loop.default_tiling()
+                _self_check.guard(forward, index, dtype, *padded, tiling=tiling)
                 # The check may be turned off, which says nothing about whether the code object loads.
-                _launch(torch.device("cuda", index), dtype, head_size, value_head_size)
+                _launch(torch.device("cuda", index), dtype, head_size, value_head_size, tiling)
             _problems[key] = None
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -54,6 +55,6 @@ def gpu_problem(index: int, dtype: torch.dtype, head_size: int, value_head_size:
     return _problems[key]
 
 
-def _launch(device: torch.device, dtype: torch.dtype, head_size: int, value_head_size: int) -> None:
+def _launch(device: torch.device, dtype: torch.dtype, head_size: int, value_head_size: int, tiling: int = 0) -> None:
     q, v = (torch.ones(1, 1, 1, size, dtype=dtype, device="cpu").to(device) for size in (head_size, value_head_size))
-    forward(q, q, v, None, None, 1.0, 0.0, False, -1, -1, return_lse=False, uncounted=True)[0].cpu()
+    forward(q, q, v, None, None, 1.0, 0.0, False, -1, -1, return_lse=False, uncounted=True, tiling=tiling)[0].cpu()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from flash_attn_rocm import _devices, _self_check
+from flash_attn_rocm import _devices, _loop
 from flash_attn_rocm._forward import forward
 from flash_attn_rocm._layout import ABSENT, dense_or_absent, in_aligned_chunks, with_dense_channels
 from flash_attn_rocm._options import Extras, Scoring, batch_size, native_biases, native_extras
@@ -37,9 +37,7 @@ def backward(
         _devices.open_gpu(index)
         stream = _devices.current_stream(index)
         if not uncounted:
-            _self_check.guard(run_both_passes, index, q.dtype, q.shape[3], v.shape[3], suite="backward")
-            if choices.on_gpu(index).tilings:
-                tiling = choices.tiling_for(run_both_passes, "backward", index, q, k, v, scoring, extras)
+            tiling = choices.tiling_for(run_both_passes, "backward", index, q, k, v, scoring, extras)
         workspace = lse.new_empty(lse.numel())
     else:
         threads = torch.get_num_threads()
@@ -64,7 +62,7 @@ def run_both_passes(
     tiling: int = 0,
 ) -> list[torch.Tensor]:
     """Return the gradients of q, k and v, for the check on first use."""
-    out, lse = forward(q, k, v, *scoring, True, True, extras, ABSENT)
+    out, lse = forward(q, k, v, *scoring, True, True, extras, ABSENT, _loop.default_tiling() if q.is_cuda else 0)
     gradients = [x.new_empty(x.shape) for x in (q, k, v)]
     backward(q, k, v, scoring, extras, out, lse, None, out_gradient, None, gradients, uncounted=True, tiling=tiling)
     return gradients

@@ -2,13 +2,13 @@
 
 import torch
 
-from flash_attn_rocm import _devices, _self_check
+from flash_attn_rocm import _devices
 from flash_attn_rocm._extension import native
 from flash_attn_rocm._layout import ABSENT, CHANNEL_STEP, in_aligned_chunks, new_lse, new_out, with_dense_channels
-from flash_attn_rocm._options import Extras, Scoring, batch_size, cache_room, native_biases, native_extras
+from flash_attn_rocm._options import Extras, batch_size, cache_room, native_biases, native_extras
 from flash_attn_rocm._tuning import choices
 
-_FAR_DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
+FAR_DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 # `_op` is all that calling the overload does, less a Python frame.
 _forward_out = torch.ops.flash_attn_rocm.forward_out.default._op
 _extended_forward_out = torch.ops.flash_attn_rocm.extended_forward_out.default._op
@@ -54,17 +54,14 @@ def forward(
         value_head_size += value_padding
         if not uncounted:
             suite = "forward" if extras is None else _suite_for(extras)
-            if (index, dtype, head_size, value_head_size, suite) not in _self_check.settled:
-                _self_check.guard(forward, index, dtype, head_size, value_head_size, suite=suite)
-            if choices.on_gpu(index).tilings:
-                scoring = Scoring(alibi_slopes, attn_mask, softmax_scale, softcap, causal, window_left, window_right)
-                tiling = choices.tiling_for(forward, suite, index, q, k, v, scoring, extras)
+            scoring = (alibi_slopes, attn_mask, softmax_scale, softcap, causal, window_left, window_right)
+            tiling = choices.tiling_for(forward, suite, index, q, k, v, scoring, extras)
         more: tuple[int, ...] = ()
         if extras is not None:
             query_length, key_length, more = _sizes_for_the_planner(q, k, extras)
         sizes = (batch, query_length, key_length, heads, key_heads, head_size, value_head_size)
         workspace_bytes = native.forward_workspace(
-            index, _FAR_DTYPES[dtype], *sizes, causal, window_left, window_right, tiling, *more
+            index, FAR_DTYPES[dtype], *sizes, causal, window_left, window_right, tiling, *more
         )
         if workspace_bytes:
             workspace = q.new_empty(workspace_bytes // 4, dtype=torch.float32)

@@ -4,11 +4,12 @@ import functools
 import logging
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 import flash_attn_rocm
-from flash_attn_rocm import _build_info, _self_check
+from flash_attn_rocm import _build_info, _loop, _self_check
 from flash_attn_rocm._options import Extras, Scoring
 from flash_attn_rocm._tuning import classes, store
 
@@ -62,10 +63,31 @@ def tiling_for(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
+    scoring: tuple[Any, ...],
+    extras: Extras | None,
+) -> int:
+    """Return the tiling of a user's call, once it has passed `suite` of the check on first use.
+
+    `scoring` has the fields of a Scoring, which takes too long to make for a call that is not tuned.
+    """
+    default = _loop.default_tiling()
+    _self_check.guard(run, index, q.dtype, q.shape[3], v.shape[3], suite=suite, tiling=default)
+    if not on_gpu(index).tilings:
+        return default
+    return _winner(run, suite, index, q, k, v, Scoring._make(scoring), extras) or default
+
+
+def _winner(
+    run: _self_check.Pass,
+    suite: str,
+    index: int,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
     scoring: Scoring,
     extras: Extras | None,
 ) -> int:
-    """Return the tiling that won this call's class, once it has passed `suite` of the check on first use."""
+    """Return the alternative tiling that won this call's class, if it passes the check too; otherwise 0."""
     if not _was_timed(scoring, extras, q.shape[1]):
         return 0
     tuning = on_gpu(index)

@@ -1,0 +1,35 @@
+"""Whether a GPU that has a loop of its own runs that one, or the loop that all GPUs share."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+
+VARIABLE = "FLASH_ATTN_ROCM_LOOP"
+_TILINGS = {"auto": 0, "shared": -1}  # As the C API names each loop's default tiles.
+
+_open_blocks: list[None] = []  # Those of two threads need not nest, and a list counts them without a lock.
+
+
+def default_tiling() -> int:
+    """Return the tiling of a GPU call that has no tuned one."""
+    return _TILINGS["shared"] if _open_blocks else _from_variable()
+
+
+@functools.cache
+def _from_variable() -> int:
+    value = os.environ.get(VARIABLE, "")
+    word = value.strip().lower() or "auto"
+    if word not in _TILINGS:
+        raise RuntimeError(f'{VARIABLE} is "{value}"; it must be {" or ".join(_TILINGS)}')
+    return _TILINGS[word]
+
+
+@contextlib.contextmanager
+def shared_loop() -> Iterator[None]:
+    """In the block, calls run the shared loop. That holds for every thread, since autograd has its own."""
+    _open_blocks.append(None)
+    try:
+        yield
+    finally:
+        _open_blocks.pop()
