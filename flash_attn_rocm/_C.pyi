@@ -30,5 +30,31 @@ def forward_workspace(
 ) -> int:
     """Return the bytes of workspace that a forward pass needs on an open GPU."""
 
+def direct_problem(
+    q: int, k: int, v: int, softmax_scale: float, softcap: float, causal: bool, window_size: tuple[int, int], /
+) -> bytes | None:
+    """Return the problem for direct_forward, or None if the op or the core would refuse it.
+
+    q, k and v are the `_cdata` of live tensors, and q is on the CPU or a GPU.
+    """
+
+def direct_forward(
+    problem: bytes,
+    index: int,
+    tiling: int,
+    stream: int,
+    threads: int,
+    out: int,
+    lse: int,
+    workspace: int = 0,
+    workspace_bytes: int = 0,
+    /,
+) -> int:
+    """Run the pass on an open GPU, or on the CPU if `index` is -1, and return 0.
+
+    If it needs a workspace and has none, run nothing and return the bytes. The addresses are trusted as in the C API:
+    `out` and `lse`, which may be 0, are contiguous, and the problem's tensors are still alive.
+    """
+
 def kernel_calls(index: int, /) -> tuple[str, int] | None:
     """Return the name and the call count of the index-th kernel used so far, or None past the last."""

@@ -8,7 +8,7 @@ from flash_attn_rocm._layout import ABSENT, CHANNEL_STEP, in_aligned_chunks, new
 from flash_attn_rocm._options import Extras, batch_size, cache_room, native_biases, native_extras
 from flash_attn_rocm._tuning import choices
 
-FAR_DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
+_FAR_DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 # `_op` is all that calling the overload does, less a Python frame.
 _forward_out = torch.ops.flash_attn_rocm.forward_out.default._op
 _extended_forward_out = torch.ops.flash_attn_rocm.extended_forward_out.default._op
@@ -61,7 +61,7 @@ def forward(
             query_length, key_length, more = _sizes_for_the_planner(q, k, extras)
         sizes = (batch, query_length, key_length, heads, key_heads, head_size, value_head_size)
         workspace_bytes = native.forward_workspace(
-            index, FAR_DTYPES[dtype], *sizes, causal, window_left, window_right, tiling, *more
+            index, _FAR_DTYPES[dtype], *sizes, causal, window_left, window_right, tiling, *more
         )
         if workspace_bytes:
             workspace = q.new_empty(workspace_bytes // 4, dtype=torch.float32)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from flash_attn_rocm import _checks, _dropout, _ops
+from flash_attn_rocm import _checks, _direct, _dropout, _ops
 from flash_attn_rocm._forward import forward
 from flash_attn_rocm._options import Extras, Scoring
 
@@ -54,12 +54,17 @@ def flash_attn_func(
         and +inf for a query that sees no key; S_dmask is empty without dropout, and otherwise
         [batch, heads, query_length, key_length] with both lengths rounded up to 128, negative where a key was dropped.
     """
-    _checks.check_qkv(q, k, v)
-    scoring = _checks.scoring(q, k, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes, attn_mask)
-    if dropout_p != 0 or _needs_gradients((q, k, v)) or _ops.is_traced(q, k, v):
-        return _attend((q, k, v), Scoring(*scoring), Extras(*_dropout.draw(q, dropout_p)), return_attn_probs)
-    out, lse = forward(q, k, v, *scoring, return_attn_probs)
-    return (out, lse, q.new_empty(0)) if return_attn_probs else out
+    results = None
+    if attn_mask is None and alibi_slopes is None and dropout_p == 0:
+        results = _direct.try_forward(q, k, v, softmax_scale, softcap, causal, window_size, return_attn_probs)
+    if results is None:
+        _checks.check_qkv(q, k, v)
+        options = (softmax_scale, causal, window_size, softcap, alibi_slopes, attn_mask)
+        scoring = _checks.scoring(q, k, q.shape[0], *options)
+        if dropout_p != 0 or _needs_gradients((q, k, v)) or _ops.is_traced(q, k, v):
+            return _attend((q, k, v), Scoring(*scoring), Extras(*_dropout.draw(q, dropout_p)), return_attn_probs)
+        results = forward(q, k, v, *scoring, return_attn_probs)
+    return (*results, q.new_empty(0)) if return_attn_probs else results[0]
 
 
 def flash_attn_qkvpacked_func(

@@ -21,9 +21,14 @@ _ON, _OFF = ("1", "on", "true", "yes"), ("0", "off", "false", "no")
 _LIMITS = {torch.float16: 2.0**-8, torch.bfloat16: 2.0**-5, torch.float32: 2.0**-12}
 
 Pass = Callable[..., Any]  # What a suite of _probes.py runs.
+Key = tuple[int, torch.dtype, int, int, str]
 
-settled: set[tuple[int, torch.dtype, int, int, str]] = set()  # The arguments of `guard` that need it no more.
+settled: set[Key] = set()  # The arguments of `guard` that need it no more.
 _lock = threading.Lock()
+
+
+def key_of(index: int, dtype: torch.dtype, head_size: int, value_head_size: int, suite: str, tiling: int) -> Key:
+    return index, dtype, head_size, value_head_size, f"{suite}, tiling {tiling}" if tiling else suite
 
 
 def guard(
@@ -37,7 +42,7 @@ def guard(
     tiling: int = 0,
 ) -> None:
     """Check the suite's kernels for these arguments on GPU `index`, unless that is done, turned off or must wait."""
-    key = (index, dtype, head_size, value_head_size, f"{suite}, tiling {tiling}" if tiling else suite)
+    key = key_of(index, dtype, head_size, value_head_size, suite, tiling)
     if key in settled:
         return
     if not _is_enabled():

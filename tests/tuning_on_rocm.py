@@ -224,9 +224,15 @@ def test_an_answer_left_in_reused_memory_does_not_pass(world, tune, monkeypatch)
     """As with torch's allocator, each candidate gets the output of the one before."""
     monkeypatch.setenv(_self_check.VARIABLE, "0")
     outputs = {}
-    monkeypatch.setattr("flash_attn_rocm._forward.new_out", lambda q, v: outputs.setdefault(q.shape, q.clone()))
+
+    def reuse(tensor, *sizes, **options):
+        fresh = torch._C.TensorBase.new_empty(tensor, *sizes, **options)
+        return outputs.setdefault(sizes, fresh) if tensor.is_cuda and len(sizes) == 4 else fresh
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", reuse)
     with dropping(world, "forward_t1"):
         assert "tiling 1 left out: wrong result" in tune(status=1)
+    assert outputs
 
 
 def test_sdpa_wins_only_if_it_is_right_and_fused(world, tune):

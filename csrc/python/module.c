@@ -1,6 +1,7 @@
 /* flash_attn_rocm._C; its functions are described in _C.pyi. */
 #include <Python.h>
 
+#include "python/direct.h"
 #include "python/ops.h"
 #include "python/torch_shim.h"
 
@@ -70,9 +71,14 @@ static PyObject *kernel_calls(PyObject *module, PyObject *arguments) {
 }
 
 static PyMethodDef methods[] = {
-    {"register_ops", register_ops, METH_NOARGS, NULL},  {"leave_torch_threads", leave_torch_threads, METH_NOARGS, NULL},
-    {"open_gpu", open_gpu, METH_VARARGS, NULL},         {"forward_workspace", forward_workspace, METH_VARARGS, NULL},
-    {"kernel_calls", kernel_calls, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
+    {"register_ops", register_ops, METH_NOARGS, NULL},
+    {"leave_torch_threads", leave_torch_threads, METH_NOARGS, NULL},
+    {"open_gpu", open_gpu, METH_VARARGS, NULL},
+    {"forward_workspace", forward_workspace, METH_VARARGS, NULL},
+    {"kernel_calls", kernel_calls, METH_VARARGS, NULL},
+    {"direct_problem", far_direct_problem, METH_VARARGS, NULL},
+    {"direct_forward", far_direct_forward, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "flash_attn_rocm._C", .m_size = -1,

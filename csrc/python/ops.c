@@ -23,6 +23,8 @@ far_status far_open_torch_gpu(const far_device_info *info, far_error *error) {
   return FAR_OK;
 }
 
+far_device *far_torch_cpu(void) { return cpu; }
+
 far_status far_find_torch_gpu(int index, far_device **device, far_error *error) {
   *device = index >= 0 && index < MOST_GPUS ? atomic_load(&gpus[index]) : NULL;
   return *device ? FAR_OK : INVALID("GPU %d has not been opened; call flash_attn_func rather than the raw op", index);

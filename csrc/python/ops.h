@@ -8,6 +8,8 @@
 far_status far_register_ops(far_error *error);
 far_status far_open_torch_gpu(const far_device_info *info, far_error *error);
 
+far_device *far_torch_cpu(void);
+
 /* The GPU that was opened under torch's device index. */
 far_status far_find_torch_gpu(int index, far_device **device, far_error *error);
 

@@ -20,16 +20,13 @@ far_status far_load_torch_shim(far_error *error) {
     const char *name;
     void *slot;
   } required[] = {
-      REQUIRED(get_data_ptr),      REQUIRED(get_dim),
-      REQUIRED(get_sizes),         REQUIRED(get_strides),
-      REQUIRED(get_dtype),         REQUIRED(get_device_type),
-      REQUIRED(get_device_index),  REQUIRED(delete_tensor_object),
-      REQUIRED(dtype_float16),     REQUIRED(dtype_bfloat16),
-      REQUIRED(dtype_float32),     REQUIRED(dtype_bool),
-      REQUIRED(dtype_int32),       REQUIRED(dtype_int64),
-      REQUIRED(device_type_cpu),   REQUIRED(library_init_fragment),
-      REQUIRED(library_init_impl), REQUIRED(library_def),
-      REQUIRED(library_impl),      REQUIRED(check),
+      REQUIRED(get_data_ptr),    REQUIRED(get_storage_offset),    REQUIRED(get_dim),
+      REQUIRED(get_sizes),       REQUIRED(get_strides),           REQUIRED(get_dtype),
+      REQUIRED(get_device_type), REQUIRED(get_device_index),      REQUIRED(delete_tensor_object),
+      REQUIRED(dtype_float16),   REQUIRED(dtype_bfloat16),        REQUIRED(dtype_float32),
+      REQUIRED(dtype_bool),      REQUIRED(dtype_int32),           REQUIRED(dtype_int64),
+      REQUIRED(device_type_cpu), REQUIRED(library_init_fragment), REQUIRED(library_init_impl),
+      REQUIRED(library_def),     REQUIRED(library_impl),          REQUIRED(check),
   };
   far_library *library = far_os_find_loaded_library("torch_cpu");
   if (!library) return FAR_FAIL(error, FAR_RUNTIME_ERROR, "libtorch is not loaded; import torch first");

@@ -16,6 +16,7 @@ typedef void (*torch_boxed_fn)(torch_value *stack, uint64_t arguments, uint64_t 
 
 typedef struct torch_shim {
   int32_t (*get_data_ptr)(torch_tensor *tensor, void **data);
+  int32_t (*get_storage_offset)(torch_tensor *tensor, int64_t *elements);
   int32_t (*get_dim)(torch_tensor *tensor, int64_t *rank);
   int32_t (*get_sizes)(torch_tensor *tensor, int64_t **sizes);
   int32_t (*get_strides)(torch_tensor *tensor, int64_t **strides);

@@ -3,6 +3,7 @@
 Code objects stay loaded, so a test of loading has a head size to itself.
 """
 
+import contextlib
 import os
 import re
 import shutil
@@ -17,7 +18,8 @@ from host_memory import assert_flat, needs_heap_figures
 from support import at_once, kernels_run
 
 from build_tools.kernels import head_sizes
-from flash_attn_rocm import _devices, _probes, _self_check, flash_attn_func
+from flash_attn_rocm import _availability, _backward, _devices, _forward, _loop, _probes, _self_check, flash_attn_func
+from flash_attn_rocm._extension import native
 from simulator import build
 from simulator.fake_rocm import FakeRocm
 from simulator.stand_in import SimulatedHip
@@ -180,6 +182,93 @@ def test_the_guard_waits_for_the_end_of_a_capture_on_the_tensors_device(guarded)
 def test_the_variable_turns_the_guard_off(guarded, monkeypatch):
     monkeypatch.setenv(_self_check.VARIABLE, "0")
     assert not run_and_check(guarded, CASES["one-by-one"], "gfx1201")[1]
+
+
+@pytest.fixture
+def tilings(monkeypatch):
+    """A list that gets (way, tiling, whether it is a user's call) for each pass on a GPU."""
+    seen, direct_forward = [], native.direct_forward
+
+    def watch(module, name):
+        op = getattr(module, name)
+
+        def watched(*arguments):
+            tiling, _, _, uncounted = arguments[-4:]
+            if arguments[0].is_cuda:
+                seen.append((name, tiling, not uncounted))
+            op(*arguments)
+
+        monkeypatch.setattr(module, name, watched)
+
+    watch(_forward, "_forward_out")
+    watch(_forward, "_extended_forward_out")
+    watch(_backward, "_backward_out")
+    monkeypatch.setattr(native, "direct_forward", lambda *x: seen.append(("direct", x[2], True)) or direct_forward(*x))
+    return seen
+
+
+def infer(q, k, v):
+    flash_attn_func(q, k, v)
+
+
+def infer_with_a_mask(q, k, v):
+    flash_attn_func(q, k, v, attn_mask=torch.ones(1, dtype=torch.bool).to(q.device))
+
+
+def train(q, k, v):
+    out = flash_attn_func(q.requires_grad_(), k, v)
+    with torch.no_grad():  # Autograd's engine wants a real GPU.
+        out.grad_fn.apply(out, None, None)
+
+
+def ask_if_it_works(q, *_):
+    _availability._problems.clear()
+    assert _availability.gpu_problem(q.get_device(), q.dtype, 64, 64) is None
+
+
+@pytest.mark.parametrize(
+    ("call", "ways"),
+    [
+        (infer, ["direct"]),
+        (infer_with_a_mask, ["_forward_out"]),
+        (train, ["_extended_forward_out", "_backward_out"]),
+        (ask_if_it_works, []),
+    ],
+)
+def test_each_loop_is_checked_before_its_first_use(guarded, tilings, monkeypatch, call, ways):
+    shutil.copy(build.code_object(build.Host(), "gfx1201", "backward", "fp16", 64), _devices.CODE_OBJECTS / "gfx1201")
+    for name, suite in _probes.SUITES.items():  # The whole suites are tested elsewhere.
+        monkeypatch.setitem(_probes.SUITES, name, suite._replace(probes=(_probes.Probe("plain", 3, 5),)))
+    tensors, _ = CASES["one-by-one"].inputs(torch.float16, f"cuda:{DEVICES['gfx1201']}")
+    for block, tiling in ((contextlib.nullcontext, 0), (_loop.shared_loop, -1)):
+        settled = len(_self_check.settled)
+        for _ in range(2):
+            tilings.clear()
+            with block():
+                call(*tensors)
+            assert {seen for _, seen, _ in tilings} == {tiling}
+            assert [way for way, _, is_users in tilings if is_users] == ways
+            assert len(_self_check.settled) == settled + max(len(ways), 1)
+
+
+def test_a_fault_in_the_shared_loop_is_found_after_the_other_has_passed(guarded):
+    run_and_check(guarded, CASES["one-by-one"], "gfx1201")
+    with _loop.shared_loop(), guarded.hip.faulty_matrix_unit(), pytest.raises(RuntimeError, match="wrong answers"):
+        run_and_check(guarded, CASES["one-by-one"], "gfx1201")
+
+
+def test_a_split_call_gets_its_workspace_without_the_op(rocm, tilings):
+    install("gfx1201", 64)
+    ran, _ = run_and_check(rocm, CASES["decode-d64"], "gfx1201")
+    assert "gfx1201/forward_merge_fp16_d64" in ran
+    assert {way for way, _, _ in tilings} == {"direct"}
+
+
+def test_two_gpus_do_not_mix(rocm):
+    first, second = (torch.ones(1, 1, 1, 64).half().to(f"cuda:{index}") for index in range(2))
+    for other in (second, first.cpu()):
+        with pytest.raises(ValueError, match=f"v is on {other.device}; it must be on q's device, cuda:0"):
+            flash_attn_func(first, first, other)
 
 
 @pytest.mark.parametrize(("target", "dtype"), [("gfx1201", "fp16"), ("gfx1036", "fp32")])

@@ -21,6 +21,8 @@ typedef struct PyObject {
   struct PyTypeObject *ob_type;
 } PyObject;
 
+typedef struct _ts PyThreadState;
+
 typedef struct PyMethodDef {
   const char *ml_name;
   PyObject *(*ml_meth)(PyObject *self, PyObject *arguments);
@@ -56,7 +58,11 @@ FAR_IMPORT PyObject *PyExc_ValueError;
 FAR_IMPORT int PyArg_ParseTuple(PyObject *arguments, const char *format, ...);
 FAR_IMPORT PyObject *Py_BuildValue(const char *format, ...);
 
+FAR_IMPORT int PyBytes_AsStringAndSize(PyObject *bytes, char **data, Py_ssize_t *size);
+FAR_IMPORT PyObject *PyBytes_FromStringAndSize(const char *data, Py_ssize_t size);
 FAR_IMPORT PyObject *PyErr_Format(PyObject *exception, const char *format, ...);
+FAR_IMPORT void PyEval_RestoreThread(PyThreadState *thread);
+FAR_IMPORT PyThreadState *PyEval_SaveThread(void);
 FAR_IMPORT PyObject *PyLong_FromSize_t(size_t value);
 FAR_IMPORT PyObject *PyModule_Create2(PyModuleDef *definition, int abi_version);
 
