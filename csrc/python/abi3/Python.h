@@ -21,7 +21,7 @@ typedef struct PyObject {
   struct PyTypeObject *ob_type;
 } PyObject;
 
-typedef struct _ts PyThreadState;
+typedef struct _ts PyThreadState; /* NOLINT: the tag is CPython's. */
 
 typedef struct PyMethodDef {
   const char *ml_name;
