@@ -5,6 +5,7 @@ import pytest
 
 # torch.compile imports it late, which fails on Python 3.11 once any library has looked for pip.
 import setuptools  # noqa: F401
+from ci import IN_CI
 
 # Parallel workers share the cores, where OpenMP's threads would spin in each other's way.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -26,7 +27,7 @@ ON_REQUEST = {
 
 
 def pytest_runtest_setup(item):
-    if os.environ.get("CI") == "true":
+    if IN_CI:
         return
     for marker, (pattern, reason) in ON_REQUEST.items():
         if item.get_closest_marker(marker) and not re.search(pattern, item.config.option.markexpr):

@@ -3,14 +3,12 @@
 import collections
 import contextlib
 import importlib
-import os
 
 import pytest
+from ci import IN_CI
 from support import kernels_run
 
 from flash_attn_rocm import fallback_calls
-
-IN_CI = os.environ.get("CI") == "true"
 
 
 def library(name):

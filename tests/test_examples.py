@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from routes import IN_CI, library
+from ci import IN_CI
+from routes import library
 from support import c_compiler, kernels_run
 
 import flash_attn_rocm

@@ -1,11 +1,11 @@
 """The AMD machine code, as the pinned compiler makes it."""
 
-import os
 import re
 import subprocess
 
 import pytest
 from cases import PADDED_HEAD_SIZES
+from ci import IN_CI
 from support import c_compiler
 
 from build_tools import ROOT, report, seal, twins
@@ -14,7 +14,6 @@ from build_tools.kernels import build_code_objects, head_sizes, split_tiling
 from build_tools.machine_code import read_kernels
 
 # A whole target takes over a minute, so most are sampled. CI reads all that the limits name on one target per family.
-IN_CI = os.environ.get("CI") == "true"
 UP_TO_128 = (32, 40, 48, 64, 80, 96, 128)
 HEAD_SIZES = dict.fromkeys(("gfx1030", "gfx1100", "gfx1201"), UP_TO_128 if IN_CI else (128,)) | {"gfx942": (128,)}
 if IN_CI:

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from routes import IN_CI, library, parameter_gradients, ran_backward, routed
+from ci import IN_CI
+from routes import library, parameter_gradients, ran_backward, routed
 from support import on_each_device
 
 from flash_attn_rocm import register_transformers

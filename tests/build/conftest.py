@@ -3,15 +3,15 @@ import sys
 
 import pytest
 import wine
+from ci import IN_CI
 from fakes import FakeMachine, clean_environment
 
 from build_tools import detection, rocm
 
 
 def pytest_runtest_setup(item):
-    in_ci = os.environ.get("CI") == "true"
     if item.get_closest_marker("wine") and sys.platform == "linux" and (reason := wine.what_is_missing()):
-        (pytest.fail if in_ci else pytest.skip)(reason)
+        (pytest.fail if IN_CI else pytest.skip)(reason)
 
 
 @pytest.fixture

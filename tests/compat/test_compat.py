@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from ci import IN_CI
 
 import flash_attn_rocm
 
@@ -16,7 +17,7 @@ HERE = Path(__file__).parent
 
 
 def needs(library):
-    is_missing = importlib.util.find_spec(library) is None and os.environ.get("CI") != "true"
+    is_missing = importlib.util.find_spec(library) is None and not IN_CI
     return pytest.mark.skipif(is_missing, reason=f"{library} is not installed")
 
 

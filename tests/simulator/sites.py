@@ -4,19 +4,18 @@ Every build of stand_in.py has the smallest head size. Beyond that a family's dt
 a new tile shape, or with CI=true at every size. Cases then run only where a code object exists anyway.
 """
 
-import os
 import re
 from typing import NamedTuple
 
 import c_api_cases
 from cases import PADDED_HEAD_SIZES
+from ci import IN_CI
 
 from build_tools.kernels import head_sizes, split_tiling, variants
 from build_tools.targets import family_of
 from simulator.build import KERNELS
 from simulator.stand_in import MATRIX_BUILDS, VECTOR_BUILDS
 
-THOROUGH = os.environ.get("CI") == "true"
 COMMON_SIZE = 64  # Most cases have this head size, or the smallest.
 MODELS_SIZE = 128  # Most models have this one.
 MATRIX_SIZES, VECTOR_SIZES = head_sizes("forward") + head_sizes("wide"), head_sizes("vector")
@@ -64,7 +63,7 @@ def _matrix_sites():
             builds, shapes = families[family], _tile_shapes(family, size)
             if turn == 0:
                 yield from (Site(*build, size) for build in builds)
-            elif THOROUGH or place == 0 or size in (COMMON_SIZE, MODELS_SIZE) or shapes - seen:
+            elif IN_CI or place == 0 or size in (COMMON_SIZE, MODELS_SIZE) or shapes - seen:
                 yield Site(*builds[turn % len(builds)], size)
             seen |= shapes
 
@@ -82,7 +81,7 @@ def _alternative_sites():
     for target in ("gfx1100", "gfx1201", "gfx942", "gfx1030"):
         built = [(source, size) for source, dtype, size in variants(target) if dtype == "fp16"]
         for turn, (source, size) in enumerate(item for item in built if split_tiling(item[0])[1]):
-            if THOROUGH or size == MODELS_SIZE:
+            if IN_CI or size == MODELS_SIZE:
                 yield Site(target, ("fp16", "bf16")[turn % 2], size), source
 
 
@@ -105,8 +104,8 @@ def in_turns(cases):
     pairs = []
     for turn, case in enumerate(cases):
         matrix, vector = serving(case)
-        every = 3 if THOROUGH else 8
-        chosen = [matrix[(turn + step) % len(matrix)] for step in ((0, 2) if THOROUGH else (0,))]
+        every = 3 if IN_CI else 8
+        chosen = [matrix[(turn + step) % len(matrix)] for step in ((0, 2) if IN_CI else (0,))]
         chosen += [vector[turn // every % len(vector)]] if turn % every == 0 else []
         pairs += [(site, case) for site in dict.fromkeys(chosen)]
     return pairs

@@ -7,10 +7,10 @@ ones, N times as many as CI has.
 import os
 import random
 
+from ci import IN_CI
 from hypothesis import HealthCheck, Phase, settings
 
 _ASKED = float(os.environ.get("FLASH_ATTN_ROCM_TEST_EFFORT") or 0)
-IN_CI = os.environ.get("CI") == "true"
 LONG = _ASKED > 0
 FIRST_ROUND = random.SystemRandom().randrange(2**40) if LONG else 0
 
