@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import functools
 import hashlib
+import importlib.util
 import os
 import re
 import shutil
@@ -38,6 +39,14 @@ def _host_compiler():
         if shutil.which(name) and int(subprocess.check_output([name, "-dumpversion"]).split(b".")[0]) >= oldest:
             return (name,)
     return (sys.executable, "-m", "ziglang", "cc")
+
+
+@functools.cache
+def _kernel_compiler():
+    """The pinned clang takes half as long as gcc. Kernels include no library header, so it needs none of its own."""
+    if spec := importlib.util.find_spec("ziglang"):
+        return (str(Path(spec.origin).with_name("zig")), "clang")
+    return _host_compiler()
 
 
 @functools.cache
@@ -104,7 +113,7 @@ class Host:
     """Builds for the lane simulator."""
 
     def __init__(self):
-        self.compiler, self.library = _host_compiler(), simulated_hip()
+        self.compiler, self.library = _kernel_compiler(), simulated_hip()
 
     def commands(self, source, target, flags, output):
         hooks = [word for hook in _CLANG_HOOKS for word in ("-mllvm", f"-asan-{hook}")]
@@ -117,7 +126,7 @@ class Host:
         compiled = output.with_suffix(".o")
         return [
             [*self.compiler, *flags, "-include", HERE / "on_host.h", "-x", "c++", "-c", source, "-o", compiled],
-            [*self.compiler, "-shared", "-nostdlib", compiled, self.library, "-o", output],
+            [*_host_compiler(), "-shared", "-nostdlib", compiled, self.library, "-o", output],
         ]
 
 
