@@ -99,3 +99,13 @@ def hollow_out(source, names):
     """Empties these kernels in a copy of the source, where the real ones would only take longer."""
     for name in names:
         (source / "kernels" / f"{name}.hip").write_text('extern "C" __attribute__((global)) void nothing() {}\n')
+
+
+def unoptimised(source):
+    """Makes a copy of the source build its module several times faster, for tests that are about the installer."""
+    host = source / "build_tools" / "host.py"
+    # Without optimisation, zig would add its sanitizer.
+    text, count = re.subn('"-std=c11", "-O3"', '"-std=c11", "-O0", "-fno-sanitize=undefined"', host.read_text("utf-8"))
+    assert count == 1, "HOST_FLAGS has changed, and this must follow"
+    host.write_text(text, "utf-8")
+    return source

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,7 +13,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from fakes import AWKWARD_NAME, clean_environment, copy_source, hollow_out, linux_only, printing, write_program
+from fakes import (
+    AWKWARD_NAME,
+    clean_environment,
+    copy_source,
+    hollow_out,
+    linux_only,
+    printing,
+    unoptimised,
+    write_program,
+)
 
 from build_tools import kernels, toolchain
 
@@ -20,6 +30,8 @@ pytestmark = [pytest.mark.install, linux_only]
 
 NIGHTLY = "2.12.0a0+rocm7.13"
 MAIN_JOB = Path(__file__).with_name("main_job.py")
+# Other systems' C libraries, and C++'s. They are five sixths of the files that each isolated build would unpack.
+UNUSED_IN_ZIG = re.compile(r"ziglang/lib/(libcxx|libtsan|libc/(include/)?[^/]*(bsd|windows|darwin|mingw|musl|wasi))")
 
 
 def run(*command, cwd, **variables):
@@ -35,6 +47,12 @@ def wheelhouse(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheelhouse")
     requirements = ["setuptools", "ninja", f"ziglang=={toolchain.PINNED_ZIG}"]
     run(sys.executable, "-m", "pip", "download", "--no-deps", *requirements, cwd=folder)
+    (zig,) = folder.glob("ziglang-*.whl")
+    with zipfile.ZipFile(zig) as whole, zipfile.ZipFile(folder / "part", "w") as part:
+        for entry in whole.infolist():
+            if not UNUSED_IN_ZIG.match(entry.filename):
+                part.writestr(entry, whole.read(entry), zipfile.ZIP_STORED)
+    (folder / "part").replace(zig)
     return folder
 
 
@@ -121,7 +139,7 @@ def test_sdist_sees_the_pip_sdk_through_isolation(user, release):
 
 
 def test_rebuild_command_gets_past_pips_wheel_cache(user):
-    source = copy_source(user.home / "repository")
+    source = unoptimised(copy_source(user.home / "repository"))
     git = ("git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.org")
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Test"]):
         user.run(*git, *arguments)
@@ -135,7 +153,7 @@ def test_rebuild_command_gets_past_pips_wheel_cache(user):
 def test_uv_installs_and_rebuilds_without_stale_files(user):
     uv = Path(importlib.import_module("uv").find_uv_bin())
     user.variables["PATH"] = f"{uv.parent}:{clean_environment()['PATH']}"
-    source = copy_source(user.home / "checkout")
+    source = unoptimised(copy_source(user.home / "checkout"))
     user.run(uv, "pip", "install", "--python", user.python, source)
     assert user.check()["targets"] == []
     code = "import flash_attn_rocm; print(flash_attn_rocm.__file__)"

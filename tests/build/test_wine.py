@@ -8,7 +8,17 @@ from pathlib import Path
 
 import pytest
 import wine
-from fakes import AWKWARD_NAME, SAMPLES, copy_source, hollow_out, linux_only, printing, write_llvm, write_program
+from fakes import (
+    AWKWARD_NAME,
+    SAMPLES,
+    copy_source,
+    hollow_out,
+    linux_only,
+    printing,
+    unoptimised,
+    write_llvm,
+    write_program,
+)
 
 from build_tools import kernels, process, seal, windows_imports
 
@@ -78,7 +88,9 @@ def test_pip_install_finds_the_card_and_uses_the_pinned_compiler(installed):
 
 def test_windows_builds_the_same_machine_code_as_linux(windows, installed, tmp_path):
     sources = windows.home / "flash attn" / "kernels"
-    for item in kernels.build_code_objects(["gfx1100"], tmp_path, dtypes=["bf16"], sizes=[128, 512], kernels=sources):
+    items = kernels.build_code_objects(["gfx1100"], tmp_path, dtypes=["bf16"], kernels=sources)
+    assert {"forward", "backward", "wide"} < {item.source for item in items}
+    for item in items:
         expected = seal.sealed(item.path.read_bytes(), seal.sources_digest(sources))
         assert (installed / "code_objects" / item.name).read_bytes() == expected
 
@@ -133,7 +145,7 @@ def test_sdk_compiler_serves_without_the_pinned_one(windows):
     zig, (ninja,) = windows.path(hidden / "ziglang" / "zig.exe"), hidden.rglob("ninja.exe")
     write_llvm(windows.drives["C"] / SDK / "6.4" / "bin", zig, windows_python=windows.path(windows.python))
 
-    source = copy_source(windows.home / "fallback")
+    source = unoptimised(copy_source(windows.home / "fallback"))
     hollow_out(source, kernels.KERNEL_SOURCES)
     command = (windows.python, "-m", "pip", "wheel", "--no-build-isolation", "--config-settings", "archs=gfx1201", ".")
     windows.run(*command, cwd=source, WINEPATH=windows.path(ninja.parent))
