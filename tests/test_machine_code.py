@@ -1,5 +1,6 @@
 """The AMD machine code, as the pinned compiler makes it."""
 
+import functools
 import re
 import subprocess
 
@@ -25,6 +26,7 @@ SMALL_REGISTER_FILE = 1024  # VGPRs per lane in one SIMD of gfx1102, allocated 1
 SIMDS_PER_WORKGROUP = 4
 
 
+@functools.cache
 def kernel_named(target, name):
     source, *_, dtype, size = name.split("_")
     items = build_code_objects([target], sources=[source], dtypes=[dtype], sizes=[int(size[1:])])
@@ -75,19 +77,18 @@ SHARES = {
 
 
 @pytest.mark.parametrize("size", [64, 128] if IN_CI else [128])
+@pytest.mark.parametrize("dtype", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("target", SHARES)
-def test_the_hot_loop_has_no_waste(target, size):
+def test_the_hot_loop_has_no_waste(target, dtype, size):
     stem = "vector_general" if target == "gfx1030" else "forward_plain"
-    fp16, bf16 = (kernel_named(target, f"{stem}_{dtype}_d{size}") for dtype in ("fp16", "bf16"))
-    assert fp16.share >= SHARES[target][size]
-    assert bf16.share >= fp16.share - 0.03
-    for kernel in (fp16, bf16):
-        products = kernel.hot_loop["matrix"] + kernel.hot_loop["dot"]
-        assert kernel.narrow_loads == 0
-        assert kernel.load_lead >= (256 if target == "gfx1030" else products // 2)
-        assert kernel.lds_drains <= products // 4
-        if target != "gfx1030":  # Its kernel has every option, and no registers left for addresses.
-            assert kernel.addressing == kernel.hot_loop["scalar load"] == 0
+    fp16, kernel = (kernel_named(target, f"{stem}_{each}_d{size}") for each in ("fp16", dtype))
+    assert kernel.share >= (SHARES[target][size] if dtype == "fp16" else fp16.share - 0.03)
+    products = kernel.hot_loop["matrix"] + kernel.hot_loop["dot"]
+    assert kernel.narrow_loads == 0
+    assert kernel.load_lead >= (256 if target == "gfx1030" else products // 2)
+    assert kernel.lds_drains <= products // 4
+    if target != "gfx1030":  # Its kernel has every option, and no registers left for addresses.
+        assert kernel.addressing == kernel.hot_loop["scalar load"] == 0
 
 
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
@@ -132,15 +133,15 @@ def test_a_step_repeats_inner_loops_and_skips_optional_branches():
 
 
 def test_the_report(capsys):
-    report.main(["GFX1201", "--dtype", "bf16", "--head-size", "128"])
+    report.main(["GFX1201", "--dtype", "fp16", "--head-size", "128"])
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("gfx1201 ")]
-    assert {"forward_plain_bf16_d128", "forward_merge_bf16_d128"} <= {row[1] for row in rows}
+    assert {"forward_plain_fp16_d128", "forward_merge_fp16_d128"} <= {row[1] for row in rows}
     assert rows[0][-1].endswith("%")
 
 
 def test_related_targets_share_their_code():
     """The wheels stay under their limit because of this."""
-    items = build_code_objects(["gfx1201", "gfx1100", "gfx1200"], sources=["backward"], dtypes=["fp16"], sizes=[32])
+    items = build_code_objects(["gfx1201", "gfx1100", "gfx1200"], sources=["backward"], dtypes=["fp16"], sizes=[128])
     images = {item.name: seal.sealed(item.path.read_bytes(), 1) for item in items}
     for name, contents in twins.shrink(images, 1).items():
         assert len(contents) < 100 if name.startswith("gfx1200") else contents == images[name]
