@@ -116,13 +116,14 @@ class Host:
         self.compiler, self.library = _kernel_compiler(), simulated_hip()
 
     def commands(self, source, target, flags, output):
-        hooks = [word for hook in _CLANG_HOOKS for word in ("-mllvm", f"-asan-{hook}")]
         flags = [*flags, *_HOST, "-O0", "-fno-exceptions", "-fvisibility=hidden", "-fno-sanitize=undefined", _CHECKS]
-        flags += [
-            "-fno-asynchronous-unwind-tables",
-            *hooks * ("clang" in _version(*self.compiler)),
-            f'-DSIM_TARGET="{target}"',
-        ]
+        flags += ["-fno-asynchronous-unwind-tables", f'-DSIM_TARGET="{target}"']
+        # Both compilers must be told to check an array that ends a struct, as a Vector's does.
+        if "clang" in _version(*self.compiler):
+            flags.append("-fstrict-flex-arrays=3")
+            flags += [word for hook in _CLANG_HOOKS for word in ("-mllvm", f"-asan-{hook}")]
+        else:
+            flags.append("-fsanitize=bounds-strict")
         compiled = output.with_suffix(".o")
         return [
             [*self.compiler, *flags, "-include", HERE / "on_host.h", "-x", "c++", "-c", source, "-o", compiled],

@@ -78,6 +78,15 @@ FAR_KERNEL(64) void index_past_registers(const far_forward_kernel_args args) {
   own<u32>(args) = words[thread_index()];
 }
 
+FAR_KERNEL(64) void index_past_vector(const far_forward_kernel_args args) {
+  far::Chunk chunks[2] = {};
+  own<u32>(args) = chunks[0][thread_index() % 6];  // Index 4 passes, since a reference may point just past an array.
+}
+
+FAR_KERNEL(64) void overflow(const far_forward_kernel_args args) {
+  own<int>(args) = 0x7fffffff + static_cast<int>(thread_index() / 63);
+}
+
 // Not a fault, but NaN.
 FAR_KERNEL(64) void load_fresh_lds(const far_forward_kernel_args args) {
   FAR_SHARED float values[64];
