@@ -269,8 +269,11 @@ class BackwardLoop {
   // When a step fetches the next. A fetch into registers comes first, unless a wait for a mask's loads would drain it.
   // Copies hide their addresses' arithmetic among the products, and cost role 1 nothing while it waits for role 0.
   enum class Moment { start, after_scores, after_differences, before_sums };
-  static constexpr Moment kFetchMoment = kFetchesIntoRegisters ? (has_options(S::kMode) ? Moment::before_sums : Moment::start)
-      : S::kRoles == 2 ? Moment::before_sums : S::kHeadSize <= 80 ? Moment::after_differences : Moment::after_scores;
+  static constexpr Moment kFetchMoment = kFetchesIntoRegisters
+                                             ? (has_options(S::kMode) ? Moment::before_sums : Moment::start)
+                                         : S::kRoles == 2     ? Moment::before_sums
+                                         : S::kHeadSize <= 80 ? Moment::after_differences
+                                                              : Moment::after_scores;
 
   // Copies can fetch no rows, which spares the branch that would part them from the products.
   template <Moment kNow>

@@ -21,14 +21,14 @@
   FAR_KERNEL(threads) void FAR_NAME(source, FAR_TILING, entry, FAR_DTYPE, FAR_HEAD_SIZE)(const Args args)
 
 // A kernel that runs a Loop on the Work of its workgroup.
-#define FAR_LOOP_ENTRY(source, entry, Loop, Shape)               \
-  FAR_ENTRY(source, entry, Shape::kThreads, Loop<Shape>::Args) { \
-    const auto &in_place = FAR_IN_PLACE(args);                   \
-    const far_forward_kernel_args &problem = *problem_of(&in_place); \
-    begin_stage<Shape>(&in_place); \
+#define FAR_LOOP_ENTRY(source, entry, Loop, Shape)                        \
+  FAR_ENTRY(source, entry, Shape::kThreads, Loop<Shape>::Args) {          \
+    const auto &in_place = FAR_IN_PLACE(args);                            \
+    const far_forward_kernel_args &problem = *problem_of(&in_place);      \
+    begin_stage<Shape>(&in_place);                                        \
     const Work<Shape> work(problem, problem.first_block + block_index()); \
-    if (work.has_row(0)) Loop<Shape>(in_place, work).run();      \
-    end_stage<Shape>(); \
+    if (work.has_row(0)) Loop<Shape>(in_place, work).run();               \
+    end_stage<Shape>();                                                   \
   }
 
 namespace far {

@@ -108,7 +108,7 @@ enum {
   FAR_DELTA_LANES = 8,
   FAR_MERGE_THREADS = 256,
   FAR_MERGE_CHANNELS = 4, /* Per thread, */
-  FAR_SLICE_SPLITS = 4, /* which has at most so many splits. */
+  FAR_SLICE_SPLITS = 4,   /* which has at most so many splits. */
 };
 
 #endif

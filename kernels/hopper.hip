@@ -11,10 +11,10 @@ constexpr far_hopper_tile_set kTiles = built_entry(far_hopper_tiles);
 template <int kConsumers>
 using Shape = HopperForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.by_consumers[kConsumers - 1]>;
 
-#define FAR_CONSUMERS_ENTRY(entry, consumers) \
+#define FAR_CONSUMERS_ENTRY(entry, consumers)                   \
   FAR_HOPPER_ENTRY(hopper, entry, Shape<consumers>::kThreads) { \
-    release_next_kernel(); \
-    feed_and_consume<HopperLoop, Shape<consumers>>(args); \
+    release_next_kernel();                                      \
+    feed_and_consume<HopperLoop, Shape<consumers>>(args);       \
   }
 
 FAR_CONSUMERS_ENTRY(rows64, 1)

@@ -22,9 +22,9 @@ typedef struct far_piece {
   int batch, head, token, token_end; /* Of the first row; and where its sequence ends. */
   int position;                      /* The key that a causal mask aligns with that row. */
   int key_batch, key_head, first_key;
-  int key_begin, key_end;            /* From first_key. With none, the piece still takes one step. */
-  int unmasked_begin, unmasked_end;  /* Every row sees these keys. */
-  int partial;                       /* Where its results wait for the merge kernel, or one of these two: */
+  int key_begin, key_end;           /* From first_key. With none, the piece still takes one step. */
+  int unmasked_begin, unmasked_end; /* Every row sees these keys. */
+  int partial;                      /* Where its results wait for the merge kernel, or one of these two: */
 } far_piece;
 enum { FAR_WHOLE_TILE = -1, FAR_NO_PIECE = -2 };
 
@@ -35,8 +35,8 @@ typedef struct far_schedule {
   unsigned workgroups;
   unsigned whole_tiles, shared_tiles;
   unsigned tile_steps, share; /* In steps. */
-  unsigned *claimed;          /* Null if workgroups take tiles in turn; else how many they took after the first round. */
-  far_piece *pieces;          /* [shared_tiles], for the merge kernel. */
+  unsigned *claimed; /* Null if workgroups take tiles in turn; else how many they took after the first round. */
+  far_piece *pieces; /* [shared_tiles], for the merge kernel. */
 } far_schedule;
 
 /* The tensors of a pass; see far_backward_kernel_args. The result is the output, or the gradient of problem.q. */
@@ -47,10 +47,10 @@ typedef struct far_hopper_kernel_args {
    * results are [partials, tile_rows, .]. */
   far_forward_kernel_args problem;
   far_schedule schedule;
-  int group_shift;   /* log2(problem.group) */
-  int key_head_uses; /* How many of the problem's key heads are one and the same. */
+  int group_shift;            /* log2(problem.group) */
+  int key_head_uses;          /* How many of the problem's key heads are one and the same. */
   int tile_rows, merged_rows; /* The second is less where no tile is full. */
-  int passing_heads; /* These two are the backward pass's. */
+  int passing_heads;          /* These two are the backward pass's. */
   const float *deltas;
   far_tensor_map maps[FAR_MAP_COUNT];
 } far_hopper_kernel_args;

@@ -27,7 +27,8 @@ struct HopperBackwardShape : HopperShape<dtype, head_size, tile> {
     FAR_DEVICE static void find(const far_hopper_kernel_args &args, const far_piece &piece, int head,
                                 Vector<float, kCount> (&found)[kQueries], QueryOf query_of) {
       const far_forward_kernel_args &problem = args.problem;
-      const u32 first = (piece.batch * problem.key_heads * args.passing_heads + head) * problem.key_length + piece.first_key;
+      const u32 first =
+          (piece.batch * problem.key_heads * args.passing_heads + head) * problem.key_length + piece.first_key;
       FAR_UNROLL for (int i = 0; i < kQueries; i++) found[i] = of_output(args, first + query_of(i));
     }
   };

@@ -108,17 +108,20 @@ class Consumer {
   FAR_DEVICE void mask_edges(Scores &scores) const {
     const far_forward_kernel_args &problem = args_.problem;
     if (key_ + S::kKeys > unmasked_end_) {
-      hide(scores, [&](int position) { return smaller(position + problem.window_right, key_end_ - 1); },
-           [](int column, int last) { return column > last; });
+      hide(
+          scores, [&](int position) { return smaller(position + problem.window_right, key_end_ - 1); },
+          [](int column, int last) { return column > last; });
     }
     if (key_ < unmasked_begin_) {
-      hide(scores, [&](int position) { return larger(position - problem.window_left, 0); },
-           [](int column, int first) { return column < first; });
+      hide(
+          scores, [&](int position) { return larger(position - problem.window_left, 0); },
+          [](int column, int first) { return column < first; });
     }
   }
 
   FAR_DEVICE float fact(Stage stage, int which, int column) const {
-    return load_as<Vector<float, 2>>(&feed_.facts[stage.slot][which][Matrix::first_column() + column / 2 * 2])[column % 2];
+    return load_as<Vector<float, 2>>(
+        &feed_.facts[stage.slot][which][Matrix::first_column() + column / 2 * 2])[column % 2];
   }
   FAR_DEVICE void release_facts(Stage stage) {
     __syncwarp();
@@ -173,7 +176,9 @@ class Consumer {
     });
   }
 
-  FAR_DEVICE static Turn<S::kOwnBuffers> own_turn(u32 piece) { return {piece % S::kOwnBuffers, piece / S::kOwnBuffers}; }
+  FAR_DEVICE static Turn<S::kOwnBuffers> own_turn(u32 piece) {
+    return {piece % S::kOwnBuffers, piece / S::kOwnBuffers};
+  }
   FAR_DEVICE char *own_rows(u32 piece, int i, int wave) const {
     return feed_.own[own_turn(piece).slot][i] + wave * FAR_BLOCK * Own::kRowBytes;
   }

@@ -162,7 +162,8 @@ class Feed {
     for_each_step(args, [&](const far_piece &now, int head, int key, Turn<S::kStages> turn, bool) {
       Vector<float, Facts::kCount> found[kLaneRows] = {};
       const auto row = [](int i) { return smaller<int>(i * FAR_WAVE_SIZE + lane_index(), S::kKeys - 1); };
-      if (now.key_end > 0) Facts::find(args, now, head, found, [&](int i) { return smaller(key + row(i), now.key_end - 1); });
+      if (now.key_end > 0)
+        Facts::find(args, now, head, found, [&](int i) { return smaller(key + row(i), now.key_end - 1); });
       Barrier &filled = fact_ring.reserve(turn);
       FAR_UNROLL for (int i = 0; i < kLaneRows * Facts::kCount; i++) {
         facts[turn.slot][i % Facts::kCount][row(i / Facts::kCount)] = found[i / Facts::kCount][i % Facts::kCount];

@@ -159,7 +159,8 @@ class HopperLoop : Consumer<S> {
       const Row row = row_of(args_, piece, row_index(r));
       const bool exists = row.token < piece.token_end;
       if (is_whole) {
-        if constexpr (!kStagesOutput) store_row(row.in(problem.out), r, factors[r], exists ? problem.value_head_size : 0);
+        if constexpr (!kStagesOutput)
+          store_row(row.in(problem.out), r, factors[r], exists ? problem.value_head_size : 0);
         if (exists && Matrix::first_column() == 0) store_lse<S::kDtype>(problem, row.output_index(problem), states[r]);
       } else if (exists) {
         store_partial(piece.partial * S::kRows + row_index(r), r, states[r]);

@@ -27,7 +27,8 @@ class Schedule {
       if (!work.has_row(0)) continue;  // Only in a packed problem, whose tiles are all whole.
       if (whole) return describe(work, work.key_begin, work.key_end, FAR_WHOLE_TILE);
 
-      const int first = step_ - shared * all.tile_steps, end = smaller(last_step - shared * all.tile_steps, all.tile_steps);
+      const int first = step_ - shared * all.tile_steps,
+                end = smaller(last_step - shared * all.tile_steps, all.tile_steps);
       step_ += end - first;
       const far_piece piece = describe(work, work.key_begin + first * S::kKeys,
                                        smaller(work.key_begin + end * S::kKeys, work.key_end), shared + block_index());

@@ -41,7 +41,8 @@ class HopperSoftmax {
       }
     }
 
-    FAR_UNROLL for (int i = 0; i < kRows * kChains; i++) sums[i / kChains][i % kChains] = i % kChains ? -0.0f : states[i / kChains].sum;
+    FAR_UNROLL for (int i = 0; i < kRows * kChains; i++) sums[i / kChains][i % kChains] =
+        i % kChains ? -0.0f : states[i / kChains].sum;
     for_each_element(scores, [&](float &score, int r, int column) {
       score = fast_exp2(__builtin_fmaf(score, scale, offsets[r]));
       sums[r][column % kChains] += score;
@@ -62,7 +63,9 @@ class HopperSoftmax {
   FAR_DEVICE void follow_maxima(Scores &scores, float logit_scale) {
     float maxima[kRows][kChains];
     FAR_UNROLL for (int r = 0; r < kRows; r++) maxima[r][0] = maxima[r][1] = states[r].max;
-    for_each_element(scores, [&](float score, int r, int column) { maxima[r][column % kChains] = fast_max(maxima[r][column % kChains], score); });
+    for_each_element(scores, [&](float score, int r, int column) {
+      maxima[r][column % kChains] = fast_max(maxima[r][column % kChains], score);
+    });
     bool outgrown = false;
     FAR_UNROLL for (int r = 0; r < kRows; r++) {
       maxima[r][0] = fast_max(maxima[r][0], maxima[r][1]);

@@ -53,7 +53,8 @@ FAR_DEVICE Partial load_partial(const far_forward_kernel_args &args, u32 index, 
 }
 
 template <Dtype kDtype>
-FAR_DEVICE void store_merged(const far_forward_kernel_args &args, char *row, i64 output, u32 channel, const Partial &merged) {
+FAR_DEVICE void store_merged(const far_forward_kernel_args &args, char *row, i64 output, u32 channel,
+                             const Partial &merged) {
   store_channels<kDtype>(row, channel, merged.out, normaliser(args, merged.state));
   if (channel == 0) store_lse<kDtype>(args, output, merged.state);
 }
@@ -82,7 +83,8 @@ FAR_DEVICE void merge_splits(const far_forward_kernel_args &args) {
     slices[thread_index()] = merged;
     workgroup_barrier();
     if (slice != 0) return;
-    merged = merge_parts<4>(args.merge_slices, args.logit_scale, [&](int i) { return slices[thread_index() + i * block_items]; });
+    merged = merge_parts<4>(args.merge_slices, args.logit_scale,
+                            [&](int i) { return slices[thread_index() + i * block_items]; });
   }
   if (item / row_items < outputs) store_merged<kDtype>(args, row, output, channel, merged);
 }

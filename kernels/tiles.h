@@ -101,10 +101,10 @@ enum { FAR_WARPGROUP_THREADS = 128, FAR_CONSUMER_ROWS = 64, FAR_MOST_CONSUMERS =
 
 typedef struct far_hopper_tile {
   int consumers;
-  int keys;          /* Per step of the loop. */
-  int stages;        /* Buffers of K, and of V. */
+  int keys;        /* Per step of the loop. */
+  int stages;      /* Buffers of K, and of V. */
   int own_buffers; /* More than 1 fetches later tiles' own rows early. */
-  int step_ns; /* By which the planner chooses a tile. */
+  int step_ns;     /* By which the planner chooses a tile. */
 } far_hopper_tile;
 
 typedef struct far_hopper_tile_set {
@@ -162,11 +162,14 @@ typedef struct far_alternatives {
    FAR_OVERLAID(FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, transposed),      \
                 FAR_NVIDIA_ROWS(2 * FAR_BACKWARD_ROWS(tile), head_size), (tile).resident))
 
-/* The own and the passing rows in whole panels, then a float or two for each passing one, the barriers and the pieces. */
+/* The own and the passing rows in whole panels, then a float or two for each passing one, the barriers and the pieces.
+ */
 #define FAR_PANELS_BYTES(rows, channels) \
   ((rows) * 2 * FAR_PANEL_CHANNELS * (((channels) + FAR_PANEL_CHANNELS - 1) / FAR_PANEL_CHANNELS))
-#define FAR_HOPPER_SHARED_BYTES(head_size, tile, own_operands) \
-  (FAR_PANELS_BYTES((own_operands) * (tile).own_buffers * (tile).consumers * FAR_CONSUMER_ROWS + 2 * (tile).stages * (tile).keys, head_size) + \
+#define FAR_HOPPER_SHARED_BYTES(head_size, tile, own_operands)                                                       \
+  (FAR_PANELS_BYTES(                                                                                                 \
+       (own_operands) * (tile).own_buffers * (tile).consumers * FAR_CONSUMER_ROWS + 2 * (tile).stages * (tile).keys, \
+       head_size) +                                                                                                  \
    4 * (own_operands) * (tile).stages * (tile).keys + 1024)
 
 /* A vector workgroup's extents. */

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from build_tools.kernels import CodeObject
 from flash_attn_rocm._extension import native
 from flash_attn_rocm._layout import in_aligned_chunks
 
@@ -220,7 +221,7 @@ class Device:
 
     def kernels_in(self, source, dtype, size):
         """Return every kernel of a code object, named as in kernel_calls()."""
-        image = Path(self.code_objects, self.target, f"{source}_{dtype}_d{size}.hsaco").read_bytes()
+        image = CodeObject(self.target, source, dtype, size, Path(self.code_objects)).path.read_bytes()
         symbols = re.findall(rf"\0({source}_\w+_{dtype}_d{size})(?=\0)".encode(), image)
         return {f"{self.target}/{symbol.decode()}" for symbol in symbols}
 

@@ -82,6 +82,10 @@ def every_kernel(source, size):
         return tuple(Tiled(case, tiling) for case in _every_alternative_kernel(base, size))
     if source == "append":
         return (NAMED["cache-leftpad-chunk"], NAMED["paged-across-pages"])
+    if source == "hopper":
+        return tuple(_every_hopper_kernel(size))
+    if source == "hopper_backward":
+        return (Gradients(cases.Case(f"hopper-backward-d{size}", 331, 339, size, heads=2, key_heads=1)),)
     if source.endswith("backward"):
         return tuple(map(Gradients, cases.every_backward_kernel(size)))
     paged = sequence_cases.every_paged_kernel(size) if size <= cases.PADDED_HEAD_SIZES[-1] else ()
@@ -96,6 +100,17 @@ def _every_alternative_kernel(base, size):
     if base == "vector":
         return [tiles, cases.Case(f"split-d{size}", 33, 1030, 8, value_head_size=size, softcap=3.0)]
     return [tiles, *(case for case in cases.every_kernel(size) if case.name.startswith(("key-mask", "decode")))]
+
+
+HOPPER_MULTIPROCESSORS = 2
+
+
+def _every_hopper_kernel(size):
+    """On HOPPER_MULTIPROCESSORS: each height of tile, round every ring of buffers; then claimed and shared tiles."""
+    for queries in (61, 125, 189):
+        yield cases.Case(f"hopper-{queries}-d{size}", queries, 331, size, heads=20)
+    yield cases.Case(f"hopper-claimed-d{size}", 700, 700, size, heads=2, causal=True)
+    yield cases.Case(f"hopper-shared-d{size}", 61, 3001, size, heads=3)
 
 
 def of_source(kernels, source):

@@ -1,5 +1,6 @@
 """Every case through the public functions, on each CPU instruction set and on the GPU if there is one."""
 
+import contextlib
 import dataclasses
 
 import cases
@@ -8,9 +9,10 @@ import sequence_cases as sequences
 import torch
 import torch_api
 from reference import Expected, ExpectedGradients
-from support import kernels_run, needs_gpu
+from support import IS_HOPPER, kernels_run, needs_gpu
 
 from flash_attn_rocm import flash_attn_func
+from flash_attn_rocm._loop import shared_loop
 
 # The CPU's decode kernel reads masks in a way of its own.
 FEW_ROW_MASKS = tuple(
@@ -27,6 +29,16 @@ BACKWARD = (
 )
 FULL_BACKWARD = cases.FULL_GRADIENTS + sequences.differentiable(sequences.FULL_PACKED)
 ISAS = ("avx512", "avx2", "portable")  # Caps: a machine runs the best that it has, up to each.
+
+
+@pytest.fixture(params=["auto", "shared"])
+def loop(request, dtype):
+    """On Hopper, the loop that all GPUs share runs plain 16-bit cases only on request."""
+    if request.param == "shared" and (not IS_HOPPER or dtype == torch.float32):
+        pytest.skip("the GPU has one loop for this dtype")
+    with shared_loop() if request.param == "shared" else contextlib.nullcontext():
+        yield
+
 
 each_dtype = pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
 
@@ -75,6 +87,7 @@ def test_cpu_gradients(case, dtype, monkeypatch):
 
 
 @needs_gpu
+@pytest.mark.usefixtures("loop")
 @each_dtype
 @pytest.mark.parametrize("case", FORWARD, ids=str)
 def test_gpu(case, dtype):
@@ -82,6 +95,7 @@ def test_gpu(case, dtype):
 
 
 @needs_gpu
+@pytest.mark.usefixtures("loop")
 @each_dtype
 @pytest.mark.parametrize("case", BACKWARD, ids=str)
 def test_gpu_gradients(case, dtype):
@@ -89,6 +103,7 @@ def test_gpu_gradients(case, dtype):
 
 
 @needs_gpu
+@pytest.mark.usefixtures("loop")
 @each_dtype
 @pytest.mark.parametrize("case", FULL_FORWARD, ids=str)
 def test_gpu_at_full_size(case, dtype):
@@ -96,6 +111,7 @@ def test_gpu_at_full_size(case, dtype):
 
 
 @needs_gpu
+@pytest.mark.usefixtures("loop")
 @each_dtype
 @pytest.mark.parametrize("case", FULL_BACKWARD, ids=str)
 def test_gpu_gradients_at_full_size(case, dtype):

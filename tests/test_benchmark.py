@@ -11,6 +11,8 @@ import flash_attn_rocm
 from flash_attn_rocm.__main__ import main
 from flash_attn_rocm._bench import chart
 from flash_attn_rocm._bench import run as benchmark
+from flash_attn_rocm._bench.contenders import OURS, SHARED
+from flash_attn_rocm._bench.report import FASTEST, Outcome, Result, ratios_by_group
 from flash_attn_rocm._bench.workloads import WORKLOADS, Workload
 
 TINY = (
@@ -57,6 +59,14 @@ def test_the_chart_shows_the_summary_and_the_hardware(run, tmp_path):
     for name in ("chart.png", "nowhere/chart.svg"):
         with pytest.raises(SystemExit, match="2"):
             run("--chart", str(tmp_path / name))
+
+
+def test_each_loop_has_its_own_ratios():
+    seconds = {OURS: 1, "ours-no-mask": 0.5, SHARED: 2, "ours-no-mask-shared-loop": 3, "sdpa-a": 8, "sdpa-b": 4}
+    outcome = Outcome(TINY[2], {name: Result(value, 0) for name, value in seconds.items()})
+    ratios = ratios_by_group([outcome])
+    assert ratios["masked"] == {"ours-no-mask": [0.5], "sdpa-a": [8], "sdpa-b": [4], FASTEST: [4]}
+    assert ratios["masked, shared loop"] == {"ours-no-mask": [1.5], "sdpa-a": [4], "sdpa-b": [2], FASTEST: [2]}
 
 
 def test_a_bar_runs_from_one_to_its_ratio():

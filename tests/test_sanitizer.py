@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from support import IS_HOPPER
 
 from build_tools import ROOT, toolchain
 from build_tools.kernels import DTYPES
@@ -29,6 +30,10 @@ KINDS = {
     *(f"vector_backward_{entry}" for entry in _BACKWARD_ENTRIES),
     "append_general",
 }
+HOPPER_KINDS = {
+    *(f"hopper_{entry}" for entry in ("rows64", "rows128", "rows192", "reset", "merge")),
+    *(f"hopper_backward_{entry}" for entry in ("deltas", "queries_plain", "keys_plain")),
+}
 
 
 def sanitize(tool, *arguments):
@@ -50,13 +55,16 @@ def sanitize(tool, *arguments):
 
 
 @pytest.mark.parametrize("tool", CLEAN)
-@pytest.mark.parametrize("target", ["native", *on_nvidia.TARGETS["fp16"]])
+@pytest.mark.parametrize("target", ["native", *["hopper"] * IS_HOPPER, *on_nvidia.TARGETS["fp16"]])
 def test_clean(target, tool):
     status, output = sanitize(tool, target)
     assert status == 0, output
     assert CLEAN[tool] in output, output
-    if target == "native":  # The script itself checks the others against their code objects.
-        assert set(re.findall(r"^sm_\w+/(\w+)_\w+_d\d+$", output, re.MULTILINE)) == KINDS
+    kinds = set(re.findall(r"^sm_\w+/(\w+)_\w+_d\d+$", output, re.MULTILINE))
+    if target == "native":  # The script itself checks the RDNA sources against their code objects.
+        assert kinds == KINDS
+    elif target == "hopper":
+        assert kinds >= HOPPER_KINDS
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ far_status far_forward_workspace(const far_device *device, const far_forward_arg
   if (!bytes) return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "bytes is NULL");
   const bool launches = device->gpu && far_rows(far_query_extents(&problem)) > 0;
   *bytes = launches ? far_plan_workspace(device->family, device->multiprocessors, &problem) : 0;
-  if (launches && far_may_suit_hopper(device->family, &problem)) {
+  if (launches && far_may_suit_hopper(device->family, device->multiprocessors, &problem)) {
     far_hopper_plan plan;
     far_plan_hopper(device->family, device->multiprocessors, &problem, &plan);
     *bytes = FAR_LARGER(*bytes, plan.workspace_bytes);
@@ -35,7 +35,7 @@ static far_status forward_on_hopper(far_device *device, const far_forward_args *
 }
 
 static far_status forward_on_gpu(far_device *device, const far_forward_args *args, far_error *error) {
-  if (far_suits_hopper(device->family, args)) return forward_on_hopper(device, args, error);
+  if (far_suits_hopper(device->family, device->multiprocessors, args)) return forward_on_hopper(device, args, error);
   far_plan plan = far_plan_forward(device->family, device->multiprocessors, args);
   const far_stage stages[] = {{plan.entry, plan.grid, &plan.kernel_args},
                               {FAR_MERGE, plan.merge_grid, &plan.kernel_args}};

@@ -18,7 +18,8 @@ bool far_has_plain_scores(const far_forward_args *args) {
 
 bool far_has_key_mask(const far_forward_args *args) {
   const far_mask *mask = &args->mask;
-  return !has_score_options(args) && mask->data && mask->query_stride == 0 && (mask->head_stride == 0 || far_group(args) == 1);
+  return !has_score_options(args) && mask->data && mask->query_stride == 0 &&
+         (mask->head_stride == 0 || far_group(args) == 1);
 }
 
 bool far_suits_special_kernel(const far_geometry *geometry, const far_forward_args *args) {
@@ -57,7 +58,9 @@ static int64_t choose_splits(const far_loop *loop, const far_forward_args *args,
       UINT32_MAX / (far_rows(far_query_extents(args)) * args->value_head_size + 3 * unsplit_blocks);
   const int64_t splits =
       far_clamp(args->splits ? args->splits : worthwhile, 1, far_smaller(far_smaller(steps, countable), MOST_SPLITS));
-  return splits == 1 ? 1 : far_divide_up(steps, far_divide_up(steps, splits)); /* The fewest splits that are just as short. */
+  return splits == 1
+             ? 1
+             : far_divide_up(steps, far_divide_up(steps, splits)); /* The fewest splits that are just as short. */
 }
 
 int64_t far_choose_section(const far_family *family, const far_forward_args *args, int64_t row_tiles) {
@@ -74,9 +77,10 @@ int64_t far_choose_section(const far_family *family, const far_forward_args *arg
       args->key_length * (args->head_size + args->value_head_size) * far_dtype_bytes(args->dtype);
   return far_divide_up(heads, far_divide_up(heads, far_clamp(
 #ifdef FAR_LAB
- (1 + lab("C")) *
+                                                       (1 + lab("C")) *
 #endif
- family->cache_bytes / head_bytes, 1, heads)));
+                                                           family->cache_bytes / head_bytes,
+                                                       1, heads)));
 }
 
 /* HIP counts a grid's threads in 32 bits. */

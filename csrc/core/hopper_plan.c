@@ -29,27 +29,40 @@ static bool can_map(const far_tensor *tensor) {
   return (tensor->batch_stride | tensor->token_stride | tensor->head_stride) < LARGEST_STRIDE;
 }
 
-static bool can_map_inputs(const far_forward_args *args) { return can_map(&args->q) && can_map(&args->k) && can_map(&args->v); }
-
-bool far_may_suit_hopper(const far_family *family, const far_forward_args *args) {
-  int least = FAR_DECODE_ROWS;
-#ifdef FAR_LAB
-  if (lab("DEC")) least = 0;
-#endif
-  return family->is_hopper && args->tiling == 0 && args->splits <= 1 && args->dtype != FAR_FLOAT32 &&
-         FAR_LARGER(args->head_size, args->value_head_size) <= FAR_MAX_HOPPER_HEAD_SIZE && !args->block_table &&
-         args->query_length * packed_heads(args) > least && far_query_extents(args).tokens > 0 && far_key_extents(args).tokens > 0;
+static bool can_map_inputs(const far_forward_args *args) {
+  return can_map(&args->q) && can_map(&args->k) && can_map(&args->v);
 }
 
-bool far_suits_hopper(const far_family *family, const far_forward_args *args) {
-  return far_may_suit_hopper(family, args) && (far_has_plain_scores(args) || far_has_key_mask(args)) && can_map_inputs(args) && can_map(&args->out);
+static bool has_kernel(const far_family *family, const far_forward_args *args, int64_t largest_head_size) {
+  return family->is_hopper && args->tiling == 0 && args->dtype != FAR_FLOAT32 && !args->block_table &&
+         FAR_LARGER(args->head_size, args->value_head_size) <= largest_head_size &&
+         far_query_extents(args).tokens > 0 && far_key_extents(args).tokens > 0;
+}
+
+static bool has_many_rows(const far_forward_args *args) {
+  return args->query_length * packed_heads(args) > FAR_DECODE_ROWS;
+}
+
+/* A few rows suit it too if each key head is one tile, and those about fill the GPU: then no merge need follow. */
+bool far_may_suit_hopper(const far_family *family, int multiprocessors, const far_forward_args *args) {
+  bool fills = !args->query_offsets && packed_heads(args) == far_group(args) &&
+               args->batch * args->key_heads * 4 >= multiprocessors * INT64_C(3);
+#ifdef FAR_LAB
+  if (lab("DEC")) fills = true;
+#endif
+  return has_kernel(family, args, FAR_MAX_HOPPER_HEAD_SIZE) && args->splits <= 1 && (has_many_rows(args) || fills);
+}
+
+bool far_suits_hopper(const far_family *family, int multiprocessors, const far_forward_args *args) {
+  return far_may_suit_hopper(family, multiprocessors, args) && (far_has_plain_scores(args) || far_has_key_mask(args)) &&
+         can_map_inputs(args) && can_map(&args->out);
 }
 
 bool far_suits_hopper_backward(const far_family *family, const far_backward_args *args) {
   const far_forward_args *forward = args->forward;
-  return far_may_suit_hopper(family, forward) && far_has_plain_scores(forward) &&
-         FAR_LARGER(forward->head_size, forward->value_head_size) <= FAR_MAX_HOPPER_BACKWARD_HEAD_SIZE && can_map_inputs(forward) &&
-         can_map(&args->out_gradient) && can_map(&args->q_gradient) && can_map(&args->k_gradient) && can_map(&args->v_gradient);
+  return has_kernel(family, forward, FAR_MAX_HOPPER_BACKWARD_HEAD_SIZE) && has_many_rows(forward) &&
+         far_has_plain_scores(forward) && can_map_inputs(forward) && can_map(&args->out_gradient) &&
+         can_map(&args->q_gradient) && can_map(&args->k_gradient) && can_map(&args->v_gradient);
 }
 
 /* ---- The schedule ---- */
@@ -69,16 +82,18 @@ static size_t partial_bytes(int64_t rows, int head_size) {
 }
 
 /* Shares out the steps of the last round's tiles, if that is worth a merge. */
-static void share_last_round(candidate *best, const far_geometry *geometry, int head_size, int multiprocessors, int64_t rows, int64_t steps) {
+static void share_last_round(candidate *best, const far_geometry *geometry, int head_size, int multiprocessors,
+                             int64_t rows, int64_t steps) {
   const int64_t whole = best->schedule.whole_tiles, shared = whole % multiprocessors;
-  const int64_t share = FAR_LARGER(far_divide_up(shared * steps, multiprocessors), far_divide_up(steps, MOST_TILE_PIECES));
+  const int64_t share =
+      FAR_LARGER(far_divide_up(shared * steps, multiprocessors), far_divide_up(steps, MOST_TILE_PIECES));
   const int64_t workgroups = far_divide_up(shared * steps, share);
   const int64_t merged_bytes = (shared + workgroups) * (int64_t)partial_bytes(rows, head_size);
   const int64_t gain = (steps - share) * geometry->step_ns - PIECE_NS - MERGE_NS - merged_bytes / MERGED_BYTES_PER_NS;
 #ifdef FAR_LAB
   if (shared == 0 || lab("SHARE") == 1 || (gain <= 0 && lab("SHARE") != 2)) return;
 #else
-  if (shared == 0 || gain <= 0) return;
+  if (shared == 0 || gain <= 0 || shared * steps > FAR_MAX_EXTENT) return; /* The kernel counts them in 32 bits. */
 #endif
   best->nanoseconds -= (double)gain;
   best->schedule = (far_schedule){
@@ -96,7 +111,8 @@ static candidate schedule_for(const far_forward_args *args, const far_geometry *
   const int64_t heads = far_query_extents(args).batch * args->key_heads;
   const int64_t tiles = heads * far_row_tiles(args, geometry);
   const int64_t most_keys = FAR_LARGER(far_visible_keys(args, geometry), 1);
-  const int64_t first_tile_keys = args->key_length - args->query_length + args->window_right + geometry->rows / far_group(args);
+  const int64_t first_tile_keys =
+      args->key_length - args->query_length + args->window_right + geometry->rows / far_group(args);
   const int64_t steps = far_divide_up(most_keys, geometry->keys);
   const int64_t fewest_steps = far_divide_up(far_clamp(first_tile_keys, 1, most_keys), geometry->keys);
   const bool uneven = args->query_offsets || fewest_steps * 8 < steps * 7;
@@ -113,7 +129,8 @@ static candidate schedule_for(const far_forward_args *args, const far_geometry *
     result.nanoseconds = FAR_LARGER(longest, mean * (double)busy_tiles / multiprocessors);
   } else {
     result.nanoseconds = longest * (double)far_divide_up(tiles, multiprocessors);
-    if (!args->query_offsets && args->splits == 0) share_last_round(&result, geometry, head_size, multiprocessors, fullest_tile(args, geometry), steps);
+    if (!args->query_offsets && args->splits == 0)
+      share_last_round(&result, geometry, head_size, multiprocessors, fullest_tile(args, geometry), steps);
   }
   return result;
 }
@@ -121,7 +138,12 @@ static candidate schedule_for(const far_forward_args *args, const far_geometry *
 static candidate choose_entry(const far_forward_args *args, int multiprocessors, far_hopper_plan *plan) {
   candidate best = {0};
 #ifdef FAR_LAB
-  plan->loop.entry = FAR_ROWS_192; if (lab("CONSUMERS") == 3 && !plan->variant.entries[FAR_ROWS_192].threads) {plan->loop.entry = FAR_PLAIN; plan->variant.entries[FAR_PLAIN] = plan->variant.entries[FAR_ROWS_64]; return schedule_for(args, &plan->variant.entries[FAR_PLAIN], 64, 132);}
+  plan->loop.entry = FAR_ROWS_192;
+  if (lab("CONSUMERS") == 3 && !plan->variant.entries[FAR_ROWS_192].threads) {
+    plan->loop.entry = FAR_PLAIN;
+    plan->variant.entries[FAR_PLAIN] = plan->variant.entries[FAR_ROWS_64];
+    return schedule_for(args, &plan->variant.entries[FAR_PLAIN], 64, 132);
+  }
 #endif
   for (far_entry entry = FAR_ROWS_64; entry <= FAR_ROWS_192 && plan->variant.entries[entry].threads > 0; entry++) {
     const candidate next = schedule_for(args, &plan->variant.entries[entry], plan->variant.head_size, multiprocessors);
@@ -145,8 +167,9 @@ static void lay_out_workspace(far_hopper_plan *plan, const far_forward_args *arg
   far_schedule *schedule = &kernel->schedule;
   const size_t partials = schedule->shared_tiles ? schedule->shared_tiles + schedule->workgroups : 0;
   const size_t rows = partials * (size_t)kernel->tile_rows, floats = rows * (size_t)plan->variant.head_size;
-  plan->workspace_bytes = claims ? sizeof *schedule->claimed
-                                 : floats * sizeof(float) + rows * sizeof(far_softmax_state) + schedule->shared_tiles * sizeof(far_piece);
+  plan->workspace_bytes =
+      claims ? sizeof *schedule->claimed
+             : floats * sizeof(float) + rows * sizeof(far_softmax_state) + schedule->shared_tiles * sizeof(far_piece);
   if (!args->workspace || args->workspace_bytes < plan->workspace_bytes) return;
   if (claims) schedule->claimed = args->workspace;
   kernel->problem.partial_out = args->workspace;
@@ -167,7 +190,9 @@ static far_tensor_box box_of(const far_tensor *tensor, far_extents extents, int6
 }
 
 /* All of a pass but its schedule. `tensors` has one for each map, or NULL from some map on. */
-static void describe_pass(far_hopper_pass *pass, const far_family *family, const far_geometry *geometry, const far_forward_args *args, int64_t passing_heads, const far_tensor *const tensors[FAR_MAP_COUNT]) {
+static void describe_pass(far_hopper_pass *pass, const far_family *family, const far_geometry *geometry,
+                          const far_forward_args *args, int64_t passing_heads,
+                          const far_tensor *const tensors[FAR_MAP_COUNT]) {
   const far_forward_args packed = with_packed_heads(args);
   const int group = packed_heads(args);
   far_hopper_kernel_args *kernel = &pass->kernel_args;
@@ -187,33 +212,40 @@ static void describe_pass(far_hopper_pass *pass, const far_family *family, const
     const bool like_q = map == FAR_MAP_Q || map == FAR_MAP_K || (map == FAR_MAP_RESULT && tensors[FAR_MAP_PARTNER]);
     const int64_t channels = like_q ? args->head_size : args->value_head_size;
     const int own_rows = map == FAR_MAP_Q || map == FAR_MAP_PARTNER ? geometry->rows : FAR_BLOCK;
-    pass->boxes[map] = map == FAR_MAP_K || map == FAR_MAP_V ? box_of(tensors[map], passing, channels, geometry->keys, 1)
-                                                            : box_of(tensors[map], far_query_extents(args), channels, own_rows, group);
+    pass->boxes[map] = map == FAR_MAP_K || map == FAR_MAP_V
+                           ? box_of(tensors[map], passing, channels, geometry->keys, 1)
+                           : box_of(tensors[map], far_query_extents(args), channels, own_rows, group);
   }
 }
 
-void far_plan_hopper(const far_family *family, int multiprocessors, const far_forward_args *args, far_hopper_plan *plan) {
+void far_plan_hopper(const far_family *family, int multiprocessors, const far_forward_args *args,
+                     far_hopper_plan *plan) {
   *plan = (far_hopper_plan){.variant = far_choose_hopper_variant(args)};
   const far_forward_args packed = with_packed_heads(args);
   const candidate chosen = choose_entry(&packed, multiprocessors, plan);
   const far_geometry *entries = plan->variant.entries, *geometry = &entries[plan->loop.entry];
-  describe_pass(&plan->loop, family, geometry, args, 1, (const far_tensor *[FAR_MAP_COUNT]){&args->q, &args->k, &args->v, &args->out});
+  describe_pass(&plan->loop, family, geometry, args, 1,
+                (const far_tensor *[FAR_MAP_COUNT]){&args->q, &args->k, &args->v, &args->out});
   plan->loop.kernel_args.schedule = chosen.schedule;
   lay_out_workspace(plan, args, chosen.claims);
 
   const int64_t merged_rows = (int64_t)chosen.schedule.shared_tiles * plan->loop.kernel_args.merged_rows;
   plan->reset_grid = far_plan_items(chosen.claims, 1, &entries[FAR_RESET]);
   plan->loop.grid = far_plan_items(chosen.schedule.workgroups, 1, geometry);
-  plan->merge_grid = far_plan_items(merged_rows * plan->variant.head_size / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS, &entries[FAR_MERGE]);
+  plan->merge_grid = far_plan_items(merged_rows * plan->variant.head_size / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS,
+                                    &entries[FAR_MERGE]);
 }
 
 /* The workspace has no room for a counter, so uneven tiles each get a workgroup, and the GPU deals them out. */
-static void plan_gradients(far_hopper_pass *pass, const far_family *family, int multiprocessors, const far_variant *variant, far_entry entry, const far_forward_args *args, int64_t passing_heads, const far_tensor *const tensors[FAR_MAP_COUNT]) {
+static void plan_gradients(far_hopper_pass *pass, const far_family *family, int multiprocessors,
+                           const far_variant *variant, far_entry entry, const far_forward_args *args,
+                           int64_t passing_heads, const far_tensor *const tensors[FAR_MAP_COUNT]) {
   const far_geometry *geometry = &variant->entries[entry];
   describe_pass(pass, family, geometry, args, passing_heads, tensors);
   const far_forward_kernel_args *problem = &pass->kernel_args.problem;
   const int64_t tiles = (int64_t)problem->batch * problem->key_heads * problem->row_tiles;
-  bool uneven = args->query_offsets || args->window_left != FAR_UNLIMITED_WINDOW || args->window_right != FAR_UNLIMITED_WINDOW;
+  bool uneven =
+      args->query_offsets || args->window_left != FAR_UNLIMITED_WINDOW || args->window_right != FAR_UNLIMITED_WINDOW;
 #ifdef FAR_LAB
   if (lab("ALL")) uneven = true;
 #endif
@@ -224,11 +256,14 @@ static void plan_gradients(far_hopper_pass *pass, const far_family *family, int 
   pass->grid = far_plan_items(workgroups, 1, geometry);
 }
 
-void far_plan_hopper_backward(const far_family *family, int multiprocessors, const far_backward_args *args, far_hopper_backward_plan *plan) {
+void far_plan_hopper_backward(const far_family *family, int multiprocessors, const far_backward_args *args,
+                              far_hopper_backward_plan *plan) {
   const far_forward_args *queries = args->forward, keys = far_transposed(args);
   *plan = (far_hopper_backward_plan){.variant = far_choose_hopper_backward_variant(queries)};
   plan_gradients(&plan->queries, family, multiprocessors, &plan->variant, FAR_QUERIES_PLAIN, queries, 1,
-                 (const far_tensor *[FAR_MAP_COUNT]){&queries->q, &queries->k, &queries->v, &args->q_gradient, &args->out_gradient});
+                 (const far_tensor *[FAR_MAP_COUNT]){&queries->q, &queries->k, &queries->v, &args->q_gradient,
+                                                     &args->out_gradient});
   plan_gradients(&plan->keys, family, multiprocessors, &plan->variant, FAR_KEYS_PLAIN, &keys, far_group(queries),
-                 (const far_tensor *[FAR_MAP_COUNT]){&keys.q, &keys.k, &keys.v, &args->k_gradient, &queries->v, &args->v_gradient});
+                 (const far_tensor *[FAR_MAP_COUNT]){&keys.q, &keys.k, &keys.v, &args->k_gradient, &queries->v,
+                                                     &args->v_gradient});
 }

@@ -21,10 +21,11 @@ typedef struct far_hopper_plan {
 } far_hopper_plan;
 
 /* By what far_forward_workspace may depend on; and by everything. */
-bool far_may_suit_hopper(const far_family *family, const far_forward_args *args);
-bool far_suits_hopper(const far_family *family, const far_forward_args *args);
+bool far_may_suit_hopper(const far_family *family, int multiprocessors, const far_forward_args *args);
+bool far_suits_hopper(const far_family *family, int multiprocessors, const far_forward_args *args);
 
-void far_plan_hopper(const far_family *family, int multiprocessors, const far_forward_args *args, far_hopper_plan *plan);
+void far_plan_hopper(const far_family *family, int multiprocessors, const far_forward_args *args,
+                     far_hopper_plan *plan);
 
 /* The deltas are found as in far_backward_plan. */
 typedef struct far_hopper_backward_plan {
@@ -33,6 +34,7 @@ typedef struct far_hopper_backward_plan {
 } far_hopper_backward_plan;
 
 bool far_suits_hopper_backward(const far_family *family, const far_backward_args *args);
-void far_plan_hopper_backward(const far_family *family, int multiprocessors, const far_backward_args *args, far_hopper_backward_plan *plan);
+void far_plan_hopper_backward(const far_family *family, int multiprocessors, const far_backward_args *args,
+                              far_hopper_backward_plan *plan);
 
 #endif

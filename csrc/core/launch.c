@@ -8,7 +8,8 @@ far_status far_stage_hopper_pass(const far_device *device, far_hopper_pass *pass
 }
 
 static far_status launch_stage(const far_device *device, const far_geometry *geometry, const far_stage *stage,
-                               const far_kernel *kernel, bool is_first, const far_forward_args *args, far_error *error) {
+                               const far_kernel *kernel, bool is_first, const far_forward_args *args,
+                               far_error *error) {
   far_launch launch = {
       .threads = (uint32_t)geometry->threads,
       .shared_bytes = (uint32_t)geometry->shared_bytes,
@@ -20,7 +21,7 @@ static far_status launch_stage(const far_device *device, const far_geometry *geo
     launch.blocks = left < stage->grid.blocks_per_launch ? left : stage->grid.blocks_per_launch;
     launch.starts_early = device->family->is_hopper && !is_first && done == 0;
 #ifdef FAR_LAB
- if (lab("NOPDL")) launch.starts_early = false;
+    if (lab("NOPDL")) launch.starts_early = false;
 #endif
     stage->kernel_args->first_block = done;
     FAR_TRY(far_gpu_launch(device->gpu, kernel->function, &launch, error));

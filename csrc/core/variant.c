@@ -59,6 +59,8 @@ static far_geometry forward_geometry(const far_family *family, int head_size, fa
 
 static far_variant forward_variant(const far_family *family, const char *source, int index, const far_tile_set *tiles) {
   const int size = tiles->head_size;
+  const int decode_waves =
+      FAR_LARGER(family->resident_decode_waves, family->decode_bytes / (2 * size * tiles->decode.keys));
   return (far_variant){
       .source = source,
       .head_size = size,
@@ -67,7 +69,7 @@ static far_variant forward_variant(const far_family *family, const char *source,
       .entries[FAR_PLAIN] = forward_geometry(family, size, tiles->plain, family->resident_waves),
       .entries[FAR_KEY_MASK] = forward_geometry(family, size, tiles->plain, family->resident_waves),
       .entries[FAR_GENERAL] = forward_geometry(family, size, tiles->general, family->resident_waves),
-      .entries[FAR_DECODE] = forward_geometry(family, size, tiles->decode, family->resident_decode_waves),
+      .entries[FAR_DECODE] = forward_geometry(family, size, tiles->decode, decode_waves),
   };
 }
 

@@ -33,7 +33,7 @@ typedef struct far_geometry {
   int rows, keys;   /* Per workgroup, and per step of its loop. */
   int shared_bytes; /* To request at launch. */
   int resident;     /* How many workgroups fill one multiprocessor. */
-  int step_ns; /* Hopper's own loop only. */
+  int step_ns;      /* Hopper's own loop only. */
 } far_geometry;
 
 enum { FAR_MOST_VARIANTS = 46 }; /* Per dtype. */

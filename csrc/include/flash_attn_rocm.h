@@ -158,7 +158,8 @@ typedef struct far_forward_args {
 
   /* GPU: 0 for the default tile shape, or an alternative below FAR_TILINGS. Which is fastest depends on the card, and
    * results differ by rounding alone. A kernel that lacks the alternative runs its default. On Hopper, 0 prefers that
-   * GPU's own loop, and FAR_SHARED_LOOP keeps to the default of the one that all GPUs share; elsewhere they are alike. */
+   * GPU's own loop, and FAR_SHARED_LOOP keeps to the default of the one that all GPUs share; elsewhere they are alike.
+   */
   int64_t tiling;
 } far_forward_args;
 

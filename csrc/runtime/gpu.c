@@ -9,7 +9,13 @@
 
 /* Constants of the two APIs. The first two have the same values in both. */
 enum { GPU_OUT_OF_MEMORY = 2, CAPTURE_MODE_RELAXED = 2, CUDA_MAX_DYNAMIC_SHARED_BYTES = 8 };
-enum { CUDA_STARTS_EARLY = 6, CUDA_MAP_OF_UINT16 = 1, CUDA_SWIZZLE_128 = 3, CUDA_L2_LINES_128 = 2, CUDA_MAP_BYTES = 128 };
+enum {
+  CUDA_STARTS_EARLY = 6,
+  CUDA_MAP_OF_UINT16 = 1,
+  CUDA_SWIZZLE_128 = 3,
+  CUDA_L2_LINES_128 = 2,
+  CUDA_MAP_BYTES = 128
+};
 enum { CAPTURE_MODE_UNCHANGED = -1 };
 
 /* CUlaunchAttribute and CUlaunchConfig. */
@@ -58,7 +64,9 @@ struct far_gpu {
     int (*set_attribute)(far_function *function, int attribute, int value);
     int (*error_string)(int code, const char **text);
     int (*launch_with)(const cuda_launch *launch, far_function *function, void **arguments, void **extra);
-    int (*map_tensor)(void *map, int type, uint32_t rank, uint64_t address, const uint64_t *lengths, const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave, int swizzle, int l2_lines, int fill);
+    int (*map_tensor)(void *map, int type, uint32_t rank, void *address, const uint64_t *lengths,
+                      const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave, int swizzle,
+                      int l2_lines, int fill);
     int device;
     void *context;
   } cuda;
@@ -241,24 +249,31 @@ far_status far_gpu_launch(const far_gpu *gpu, far_function *function, const far_
   int code = 0;
   if (launch->starts_early) {
     cuda_attribute early = {CUDA_STARTS_EARLY, {.flag = 1}};
-    const cuda_launch whole = {{launch->blocks, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes, launch->stream, &early, 1};
+    const cuda_launch whole = {
+        {launch->blocks, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes, launch->stream, &early, 1};
     code = gpu->cuda.launch_with(&whole, function, arguments, NULL);
   } else {
-    code = gpu->launch(function, launch->blocks, 1, 1, launch->threads, 1, 1, launch->shared_bytes, launch->stream, arguments, NULL);
+    code = gpu->launch(function, launch->blocks, 1, 1, launch->threads, 1, 1, launch->shared_bytes, launch->stream,
+                       arguments, NULL);
   }
   return check(gpu, code, "launch", "an attention kernel", error);
 }
 
-far_status far_gpu_map_tensors(const far_gpu *gpu, const far_tensor_box *boxes, int count, void *maps, far_error *error) {
+far_status far_gpu_map_tensors(const far_gpu *gpu, const far_tensor_box *boxes, int count, void *maps,
+                               far_error *error) {
   static const uint32_t steps[] = {1, 1, 1, 1, 1};
   int previous = 0, code = 0;
   FAR_TRY(far_gpu_enter(gpu, &previous, error));
   for (int i = 0; i < count && code == 0; i++) {
-    code = gpu->cuda.map_tensor((char *)maps + (size_t)i * CUDA_MAP_BYTES, CUDA_MAP_OF_UINT16, 5, boxes[i].address, boxes[i].lengths, boxes[i].strides, boxes[i].box, steps, 0, CUDA_SWIZZLE_128, CUDA_L2_LINES_128
+    void *address = (void *)boxes[i].address; /* NOLINT(performance-no-int-to-ptr) */
+    code = gpu->cuda.map_tensor((char *)maps + (size_t)i * CUDA_MAP_BYTES, CUDA_MAP_OF_UINT16, 5, address,
+                                boxes[i].lengths, boxes[i].strides, boxes[i].box, steps, 0, CUDA_SWIZZLE_128,
+                                CUDA_L2_LINES_128
 #ifdef FAR_LAB
-+ lab("L2")
+                                    + lab("L2")
 #endif
-, 0);
+                                    ,
+                                0);
   }
   FAR_TRY(far_gpu_leave(gpu, previous, error));
   return check(gpu, code, "describe", "a tensor", error);

@@ -38,12 +38,13 @@ far_status far_gpu_launch(const far_gpu *gpu, far_function *function, const far_
 
 /* Hopper: a tensor of 16-bit elements with five axes, the first dense, and the part of it that one copy moves. */
 typedef struct far_tensor_box {
-  uint64_t address;
+  uintptr_t address;               /* May lie outside the tensor. */
   uint64_t lengths[5], strides[4]; /* Strides count bytes. */
   uint32_t box[5];
 } far_tensor_box;
 
 /* Fills `count` tensor maps of 128 bytes, which are aligned to 64. It selects the GPU itself. */
-far_status far_gpu_map_tensors(const far_gpu *gpu, const far_tensor_box *boxes, int count, void *maps, far_error *error);
+far_status far_gpu_map_tensors(const far_gpu *gpu, const far_tensor_box *boxes, int count, void *maps,
+                               far_error *error);
 
 #endif

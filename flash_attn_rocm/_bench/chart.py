@@ -16,7 +16,7 @@ _COLOURS = {
     "flash_attn": "#56b4e9",
     "aiter": "#d55e00",
 }
-_WIDTH, _MARGIN, _PLOT_LEFT, _PLOT_RIGHT, _PLOT_TOP = 760, 20, 160, 700, 126
+_WIDTH, _MARGIN, _PLOT_LEFT, _PLOT_RIGHT, _PLOT_TOP = 760, 20, 190, 700, 126
 _BAR, _GAP = 14, 12
 
 

@@ -4,7 +4,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -13,8 +13,10 @@ import flash_attn_rocm
 from flash_attn_rocm._bench.checks import GradientCheck, OutputCheck, PackedCheck
 from flash_attn_rocm._bench.measure import Call
 from flash_attn_rocm._bench.workloads import Inputs, Workload
+from flash_attn_rocm._loop import shared_loop
 
 OURS = "flash_attn_rocm"
+SHARED = "ours-shared-loop"  # Only on a GPU that has loops of its own.
 _MOST_MATH_SCORES = 2**28  # The math back end holds several fp32 copies of the scores.
 _SDPA_BACKENDS = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,
@@ -144,8 +146,19 @@ def smallest_calls(device: torch.device) -> tuple[Callable[[], object], Callable
     return functools.partial(flash_attn_rocm.flash_attn_func, q, k, v), functools.partial(sdpa, q, k, v)
 
 
+def _in_the_shared_loop(contender: Contender) -> Contender:
+    name = SHARED if contender.name == OURS else f"{contender.name}-shared-loop"
+    return replace(contender, name=name, call=shared_loop()(contender.call))
+
+
+def _has_own_loops(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+
+
 def contenders(workload: Workload, device: torch.device) -> list[Contender]:
     kind = (
         _backward if workload.backward else _packed if workload.lengths else _paged if workload.page_size else _forward
     )
-    return list(kind(workload, workload.inputs(device)))
+    found = list(kind(workload, workload.inputs(device)))
+    ours = (x for x in found if x.name == OURS or x.name.startswith("ours-"))
+    return found + list(map(_in_the_shared_loop, ours)) if _has_own_loops(device) else found

@@ -1,6 +1,7 @@
 """The benchmark's output: Markdown that is also legible in a terminal."""
 
 import collections
+import itertools
 import platform
 import statistics
 from collections.abc import Sequence
@@ -9,11 +10,13 @@ from dataclasses import dataclass, field
 import torch
 
 import flash_attn_rocm
-from flash_attn_rocm._bench.contenders import OURS
+from flash_attn_rocm._bench.contenders import OURS, SHARED
 from flash_attn_rocm._bench.workloads import Workload
 from flash_attn_rocm._tuning import choices
 
+FASTEST = "fastest sdpa"
 _ALL_FORWARD = "all forward"
+_SHARED_SUFFIX = SHARED.removeprefix("ours")
 
 Ratios = dict[str, dict[str, list[float]]]  # By group and rival, one for each shape.
 
@@ -31,9 +34,18 @@ class Outcome:
     left_out: dict[str, str] = field(default_factory=dict)  # Why a contender has no result.
     kernels: Sequence[str] = ()
 
-    def ratios(self) -> dict[str, float]:
-        ours = self.results.get(OURS)
-        return {name: result.seconds / ours.seconds for name, result in self.results.items() if ours and name != OURS}
+    def ratios(self, of: str = OURS) -> dict[str, float]:
+        """Our other calls stand beside the loop that they ran. FASTEST is the best of SDPA's back ends."""
+        if of not in self.results:
+            return {}
+        rivals = (name for name in self.results if name not in (OURS, SHARED))
+        ratios = {
+            name.removesuffix(_SHARED_SUFFIX): self.results[name].seconds / self.results[of].seconds
+            for name in rivals
+            if not name.startswith("ours-") or name.endswith(_SHARED_SUFFIX) == (of == SHARED)
+        }
+        sdpa = [ratio for name, ratio in ratios.items() if name.startswith("sdpa-")]
+        return ratios | {FASTEST: min(sdpa)} if sdpa else ratios
 
 
 def table(*rows: Sequence[str]) -> str:
@@ -97,11 +109,11 @@ def section(outcome: Outcome) -> str:
 def ratios_by_group(outcomes: Sequence[Outcome]) -> Ratios:
     ratios: Ratios = collections.defaultdict(lambda: collections.defaultdict(list))
     for outcome in outcomes:
-        for name, ratio in outcome.ratios().items():
-            ratios[outcome.workload.group][name].append(ratio)
-            if not outcome.workload.backward:
-                ratios[_ALL_FORWARD][name].append(ratio)
-    return {group: ratios[group] for group in sorted(ratios, key=lambda group: group == _ALL_FORWARD)}
+        groups = [outcome.workload.group, *[_ALL_FORWARD] * (not outcome.workload.backward)]
+        for group, (ours, label) in itertools.product(groups, ((OURS, ""), (SHARED, ", shared loop"))):
+            for name, ratio in outcome.ratios(ours).items():
+                ratios[group + label][name].append(ratio)
+    return {group: ratios[group] for group in sorted(ratios, key=lambda group: group.startswith(_ALL_FORWARD))}
 
 
 def summary(ratios: Ratios) -> str:

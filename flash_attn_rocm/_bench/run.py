@@ -12,7 +12,7 @@ import torch
 import flash_attn_rocm
 from flash_attn_rocm._availability import is_out_of_memory
 from flash_attn_rocm._bench import CPU_GFLOP, chart, measure, report
-from flash_attn_rocm._bench.contenders import OURS, Contender, contenders, smallest_calls
+from flash_attn_rocm._bench.contenders import OURS, SHARED, Contender, contenders, smallest_calls
 from flash_attn_rocm._bench.workloads import WORKLOADS, Workload
 
 _WRONG = "wrong result"
@@ -27,7 +27,7 @@ def _verified(
         try:
             timer, results = stopwatch.prepare(contender.call)
         except Exception as error:  # A rival may fail in any way.
-            if contender.name == OURS and not is_out_of_memory(error):
+            if contender.name in (OURS, SHARED) and not is_out_of_memory(error):
                 sys.exit(f"{outcome.workload.name}: {OURS} failed: {error}")
             outcome.left_out[contender.name] = str(error).partition("\n")[0][:80]
             continue
@@ -105,5 +105,5 @@ def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
             options.chart.write_bytes(drawing.encode())
         except OSError as error:
             sys.exit(f"Cannot write {options.chart}: {error.strerror}")
-    if wrong := [outcome.workload.name for outcome in outcomes if outcome.left_out.get(OURS) == _WRONG]:
+    if wrong := [x.workload.name for x in outcomes if _WRONG in (x.left_out.get(OURS), x.left_out.get(SHARED))]:
         sys.exit(f"{OURS} gave a wrong result in: {', '.join(wrong)}")

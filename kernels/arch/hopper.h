@@ -6,9 +6,9 @@
 #include "hopper_args.h"
 
 // FAR_ENTRY, for a kernel whose tensor maps the copy engine reads where they are.
-#define FAR_HOPPER_ENTRY(source, entry, threads) \
-  extern "C" __global__ __launch_bounds__(threads, 1) void FAR_NAME(source, , entry, FAR_DTYPE, FAR_HEAD_SIZE)( \
-      const __grid_constant__ far_hopper_kernel_args args)
+#define FAR_HOPPER_ENTRY(source, entry, threads)                     \
+  extern "C" __global__ __launch_bounds__(threads, 1) void FAR_NAME( \
+      source, , entry, FAR_DTYPE, FAR_HEAD_SIZE)(const __grid_constant__ far_hopper_kernel_args args)
 
 namespace far {
 
@@ -66,8 +66,12 @@ class Barrier {
 };
 
 // Between two warpgroups, of which one waits and the other goes on. Barrier 0 is the workgroup's.
-FAR_DEVICE void await_signal(int id) { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(2 * FAR_WARPGROUP_THREADS) : "memory"); }
-FAR_DEVICE void send_signal(int id) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(2 * FAR_WARPGROUP_THREADS) : "memory"); }
+FAR_DEVICE void await_signal(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(2 * FAR_WARPGROUP_THREADS) : "memory");
+}
+FAR_DEVICE void send_signal(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(2 * FAR_WARPGROUP_THREADS) : "memory");
+}
 
 // Comes between a thread's ordinary writes to shared memory and their use by a copy or a product.
 FAR_DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -107,6 +107,14 @@ RUNTIMES = {
         "GPU_OUT_OF_MEMORY": "CUDA_ERROR_OUT_OF_MEMORY",
         "CAPTURE_MODE_RELAXED": "CU_STREAM_CAPTURE_MODE_RELAXED",
         "CUDA_MAX_DYNAMIC_SHARED_BYTES": "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES",
+        "CUDA_STARTS_EARLY": "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION",
+        "CUDA_MAP_OF_UINT16": "CU_TENSOR_MAP_DATA_TYPE_UINT16",
+        "CUDA_SWIZZLE_128": "CU_TENSOR_MAP_SWIZZLE_128B",
+        "CUDA_L2_LINES_128": "CU_TENSOR_MAP_L2_PROMOTION_L2_128B",
+        "CUDA_MAP_BYTES": "sizeof(CUtensorMap)",
+        "sizeof(cuda_attribute)": "sizeof(CUlaunchAttribute)",
+        "offsetof(cuda_attribute, value)": "offsetof(CUlaunchAttribute, value)",
+        "offsetof(cuda_launch, attribute_count)": "offsetof(CUlaunchConfig, numAttrs)",
     },
 }
 
@@ -120,7 +128,7 @@ def test_gpu_runtime(header):
         pytest.skip(f"there is no {header}")
     ours = without_comments(ROOT / "csrc/runtime/gpu.c")
     source = f'#include <{header}>\n#include "runtime/gpu.h"\n'
-    source += "".join(re.findall(r"^(?:enum|struct far_gpu) \{.*?\};\n(?!  )", ours, re.MULTILINE | re.DOTALL))
+    source += "".join(re.findall(r"^enum \{.*?\};|^(?:typedef )?struct \w+ \{.*?^\}[ \w]*;", ours, re.M | re.DOTALL))
     functions = re.findall(r"&gpu->([\w.]+),\s*\{(\S+), (\S+)\}\}", ours)
     assert len(functions) > 15
     for field, *names in functions:

@@ -5,10 +5,12 @@ import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import c_api
 import pytest
 import torch
 
 from build_tools import toolchain
+from flash_attn_rocm._devices import CODE_OBJECTS
 from simulator import build
 from simulator.stand_in import GPUS
 
@@ -44,6 +46,12 @@ def build_at_once(code_objects, kernels=build.KERNELS):
     """Build each (target, source, dtype, size). On demand, test workers would wait for each other."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(lambda variant: build.code_object(machine(), *variant, kernels=kernels), code_objects))
+
+
+def open_hopper(multiprocessors):
+    """The package's own kernels, planned for a smaller GPU."""
+    torch.zeros(1, device=DEVICE)  # Loads the driver.
+    return c_api.Device("sm_90", CODE_OBJECTS, None, 0, multiprocessors)
 
 
 def open_target(target, kernels=build.KERNELS):

@@ -1,4 +1,4 @@
-"""What test_sanitizer.py runs under a sanitizer: `python -m simulator.sanitized <target or native> [<fault>]`."""
+"""What test_sanitizer.py runs under a sanitizer: `python -m simulator.sanitized <what> [<fault>]`."""
 
 import sys
 import tempfile
@@ -9,6 +9,7 @@ from c_api_cases import NAMED, every_kernel, with_head_size
 from support import kernels_run
 
 from build_tools.kernels import DTYPES, split_tiling, variants
+from flash_attn_rocm._loop import shared_loop
 from simulator import build, on_nvidia
 from simulator.on_nvidia import TARGETS, TorchMemory
 
@@ -55,7 +56,16 @@ def run_cases(device_for, dtypes, cases=CASES):
 
 
 def run_native():
-    return run_cases(PublicFunctions, DTYPES)
+    with shared_loop():
+        return run_cases(PublicFunctions, DTYPES)
+
+
+def run_hopper():
+    """Head size 64 has the tallest tile, and 256 another way to store."""
+    sources = (("hopper", 64), ("hopper", 256), ("hopper_backward", 128))
+    more = (case for source, size in sources for case in every_kernel(source, size))
+    with on_nvidia.open_hopper(c_api_cases.HOPPER_MULTIPROCESSORS) as device:
+        return run_cases(lambda _: device, ["fp16"], (*CASES, *more))
 
 
 def run_radeon(target):
@@ -95,4 +105,5 @@ if __name__ == "__main__":
     if len(sys.argv) == 3:
         run_faulty(*sys.argv[1:])
     else:
-        print(*sorted(run_native() if sys.argv[1] == "native" else run_radeon(sys.argv[1])), sep="\n")
+        run = {"native": run_native, "hopper": run_hopper}.get(sys.argv[1], lambda: run_radeon(sys.argv[1]))
+        print(*sorted(run()), sep="\n")

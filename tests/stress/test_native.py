@@ -58,9 +58,11 @@ def code_objects(tmp_path_factory):
     return folder
 
 
+_GRIDS = ("whole grid", "whole grid with splits", "sampled grid", "further launch")
 # Each kind of round, how many CI runs, and what some must come to.
 KINDS = {
-    "planner": (4000, ["whole grid", "whole grid with splits", "sampled grid", "further launch"]),
+    "planner": (4000, [*_GRIDS, "tiles in turn"]),
+    "hopper": (20000, [*_GRIDS, "tiles in turn", "claimed tiles", "shared tiles"]),
     "work": (250, ["forward", "backward", "append"]),
     "arguments": (8000, ["ran on a GPU", "refused on a GPU", "ran on the CPU", "refused on the CPU"]),
     "memory": (2, ["measured"]),

@@ -37,7 +37,7 @@ static void draw_options(far_forward_args *args) {
   args->dropout_p = one_in(6) ? 0.3F : 0;
   args->dropout_seed = args->dropout_p > 0 ? WANTED : NULL;
   args->splits = one_in(4) ? PICK(1, 2, 3, 128, 500, INT64_MAX) : 0;
-  args->tiling = between(0, FAR_TILINGS - 1);
+  args->tiling = one_in(3) ? 0 : between(FAR_SHARED_LOOP, FAR_TILINGS - 1);
   args->threads = between(0, 9);
   args->parallel_for = one_in(4) ? NULL : (far_parallel_for_fn)WANTED;
 }

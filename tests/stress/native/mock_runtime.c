@@ -17,6 +17,23 @@ int hipModuleLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsi
   return 0;
 }
 
+int cuLaunchKernelEx(const void *config, void *function, void **arguments, void **extra) {
+  const unsigned *n = config; /* The grid, the block and the shared bytes. */
+  return hipModuleLaunchKernel(function, n[0], n[1], n[2], n[3], n[4], n[5], n[6], NULL, arguments, extra);
+}
+
+/* The limits are those that cuda.h states. */
+int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, uint64_t address, const uint64_t *lengths,
+                           const uint64_t *strides, const uint32_t *box) {
+  (void)type;
+  REQUIRE((uintptr_t)map % 64 == 0 && address % 16 == 0 && rank <= 5 && box[0] * 2 == 128);
+  for (uint32_t i = 0; i < rank; i++) {
+    REQUIRE(lengths[i] >= 1 && lengths[i] <= UINT64_C(1) << 32 && box[i] >= 1 && box[i] <= 256);
+    REQUIRE(i == 0 || (strides[i - 1] % 16 == 0 && strides[i - 1] < UINT64_C(1) << 40));
+  }
+  return 0;
+}
+
 int hipModuleLoadData(void **handle) {
   *handle = WANTED;
   return 0;

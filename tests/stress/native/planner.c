@@ -6,7 +6,7 @@
 #include "core/validate.h"
 #include "stress.h"
 
-enum { MOST_PLACED = 600, SAMPLES = 20, KIB = 1024 };
+enum { SAMPLES = 20, KIB = 1024 };
 
 static int checked_launches;
 
@@ -62,18 +62,16 @@ static void check_keys(const workgroup *tile, const far_forward_kernel_args *arg
 }
 
 /* Places all of a small grid's workgroups, and some of a large one's. */
-static void check_loop(const far_device *device, far_grid grid, const far_variant *variant, far_entry entry,
-                       const far_forward_kernel_args *args) {
-  const far_geometry *geometry = &variant->entries[entry];
+static void check_tiles(uint32_t blocks, const far_geometry *geometry, far_entry entry,
+                        const far_forward_kernel_args *args) {
   const int64_t heads = (int64_t)args->batch * args->key_heads, rows = (int64_t)args->query_length * args->group;
-  check_launches(device, grid, geometry);
-  REQUIRE(grid.blocks == heads * args->row_tiles * args->splits && (int64_t)args->row_tiles * geometry->rows >= rows);
+  REQUIRE(blocks == heads * args->row_tiles * args->splits && (int64_t)args->row_tiles * geometry->rows >= rows);
 
   static workgroup placed[MOST_PLACED];
-  const bool whole = grid.blocks <= MOST_PLACED;
+  const bool whole = blocks <= MOST_PLACED;
   int64_t count = 0;
-  for (int64_t i = 0; i < (whole ? grid.blocks : SAMPLES); i++) {
-    const int64_t block = whole ? i : magnitude(0, grid.blocks - 1);
+  for (int64_t i = 0; i < (whole ? blocks : SAMPLES); i++) {
+    const int64_t block = whole ? i : magnitude(0, blocks - 1);
     const workgroup found = place_workgroup(args, entry, geometry, (uint32_t)block);
     if (found.rows == 0) continue;
     REQUIRE(found.head < heads && found.first_row + found.rows <= rows && found.split < args->splits);
@@ -93,11 +91,49 @@ static void check_loop(const far_device *device, far_grid grid, const far_varian
   REQUIRE(next == heads * rows);
 }
 
+static void check_loop(const far_device *device, far_grid grid, const far_variant *variant, far_entry entry,
+                       const far_forward_kernel_args *args) {
+  check_launches(device, grid, &variant->entries[entry]);
+  check_tiles(grid.blocks, &variant->entries[entry], entry, args);
+}
+
+static void check_hopper_loop(const far_device *device, const far_variant *variant, const far_hopper_pass *pass) {
+  const far_geometry *geometry = &variant->entries[pass->entry];
+  const far_schedule *schedule = &pass->kernel_args.schedule;
+  check_launches(device, pass->grid, geometry);
+  check_tiles(schedule->whole_tiles + schedule->shared_tiles, geometry, pass->entry, &pass->kernel_args.problem);
+  check_schedule(pass, geometry);
+}
+
 /* ---- The passes, on normalised arguments ---- */
+
+static void check_hopper_forward(const far_device *device, const far_forward_args *args) {
+  far_hopper_plan plan;
+  far_plan_hopper(device->family, device->multiprocessors, args, &plan);
+  const far_hopper_kernel_args *kernel = &plan.loop.kernel_args;
+  const far_schedule *schedule = &kernel->schedule;
+  check_items(device, plan.reset_grid, &plan.variant.entries[FAR_RESET], schedule->claimed != NULL, 1);
+  check_hopper_loop(device, &plan.variant, &plan.loop);
+  if (schedule->shared_tiles == 0) return;
+
+  const uint64_t rows = (uint64_t)(schedule->shared_tiles + schedule->workgroups) * (uint64_t)kernel->tile_rows;
+  const uintptr_t states = (uintptr_t)kernel->problem.partial_states, pieces = (uintptr_t)schedule->pieces;
+  REQUIRE(args->splits == 0 && (void *)kernel->problem.partial_out == args->workspace);
+  REQUIRE(states >= (uintptr_t)args->workspace + rows * (uint64_t)plan.variant.head_size * sizeof(float));
+  REQUIRE(pieces >= states + rows * sizeof(far_softmax_state));
+  REQUIRE(pieces + schedule->shared_tiles * sizeof(far_piece) <= (uintptr_t)args->workspace + args->workspace_bytes);
+  check_items(device, plan.merge_grid, &plan.variant.entries[FAR_MERGE],
+              (int64_t)schedule->shared_tiles * kernel->merged_rows * plan.variant.head_size / FAR_MERGE_CHANNELS,
+              FAR_MERGE_THREADS);
+}
 
 static void check_forward(const far_device *device, const far_forward_args *args) {
   const int64_t outputs = far_rows(far_query_extents(args));
   if (outputs == 0) return;
+  if (far_suits_hopper(device->family, device->multiprocessors, args)) {
+    check_hopper_forward(device, args);
+    return;
+  }
   const far_plan plan = far_plan_forward(device->family, device->multiprocessors, args);
   const far_forward_kernel_args *kernel = &plan.kernel_args;
   check_loop(device, plan.grid, &plan.variant, plan.entry, kernel);
@@ -119,6 +155,13 @@ static void check_backward(const far_device *device, far_backward_args *args) {
   REQUIRE(args->forward->workspace_bytes == (size_t)outputs * sizeof(float));
   check_items(device, plan.delta_grid, &plan.variant.entries[FAR_DELTAS], outputs,
               FAR_ROW_KERNEL_THREADS / FAR_DELTA_LANES);
+  if (far_suits_hopper_backward(device->family, args)) {
+    far_hopper_backward_plan hopper;
+    far_plan_hopper_backward(device->family, device->multiprocessors, args, &hopper);
+    check_hopper_loop(device, &hopper.variant, &hopper.queries);
+    check_hopper_loop(device, &hopper.variant, &hopper.keys);
+    return;
+  }
   if (outputs > 0) {
     check_loop(device, plan.queries.grid, &plan.variant, plan.queries.entry, &plan.queries.kernel_args.problem);
   }
@@ -151,9 +194,8 @@ static size_t workspace_for(const far_device *device, const call *drawn) {
   return bytes;
 }
 
-void plan_a_call(void) {
-  far_device *device = open_device(draw_gpu());
-  call drawn = draw_call(true);
+static void plan_and_check(far_device_info gpu, call drawn) {
+  far_device *device = open_device(gpu);
   furnish_sequences(&drawn.forward);
   drawn.forward.workspace = WANTED;
   drawn.forward.workspace_bytes = workspace_for(device, &drawn);
@@ -170,4 +212,21 @@ void plan_a_call(void) {
   if (drawn.pass == BACKWARD) check_backward(device, &drawn.backward);
   if (drawn.pass == APPEND) check_append(device, &drawn.append);
   REQUIRE(checked_launches == launch_count);
+}
+
+void plan_a_call(void) {
+  const far_device_info gpu = draw_gpu();
+  plan_and_check(gpu, draw_call(true));
+}
+
+/* Few calls have no option that Hopper's loops lack. */
+void plan_a_plain_call(void) {
+  far_device_info gpu = draw_gpu();
+  gpu.target = "sm_90";
+  call drawn = draw_call(true);
+  far_forward_args *args = &drawn.forward;
+  args->softcap = args->dropout_p = 0;
+  args->alibi_slopes = NULL;
+  args->tiling = 0;
+  plan_and_check(gpu, drawn);
 }

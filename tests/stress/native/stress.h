@@ -4,9 +4,7 @@
 
 #include <stdbool.h>
 
-#include "core/problem.h"
-#include "core/variant.h"
-#include "forward_args.h"
+#include "core/hopper_plan.h"
 
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
@@ -90,9 +88,20 @@ typedef struct workgroup {
 workgroup place_workgroup(const far_forward_kernel_args *args, far_entry entry, const far_geometry *geometry,
                           uint32_t block);
 
+/* The pieces that kernels/hopper_schedule.h gives a workgroup, up to `most`. Returns how many. */
+int take_pieces(const far_hopper_pass *pass, const far_geometry *geometry, uint32_t block, far_piece *pieces, int most);
+
+/* ---- schedules.c ---- */
+
+enum { MOST_PLACED = 600 }; /* A larger grid is only sampled. */
+
+/* The pieces of all workgroups are each tile's keys once, and the merge kernel finds those of a shared tile. */
+void check_schedule(const far_hopper_pass *pass, const far_geometry *geometry);
+
 /* ---- One round of each kind ---- */
 
 void plan_a_call(void);          /* planner.c */
+void plan_a_plain_call(void);    /* planner.c */
 void run_a_call(void);           /* calls.c */
 void damage_a_call(void);        /* calls.c */
 void lengthen_a_call(void);      /* calls.c */

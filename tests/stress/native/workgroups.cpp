@@ -18,9 +18,10 @@ template <class T>
 T load_constant(const T *source) {
   return *source;
 }
+static unsigned claim(unsigned *counter) { return (*counter)++; }
 }  // namespace far
 
-#include "work.h"
+#include "hopper_schedule.h"
 
 namespace far {
 
@@ -35,9 +36,15 @@ struct Shape : Step {
   static constexpr Mode kMode = kTileMode;
 };
 
+static void enter(far_entry entry, const far_geometry *geometry, u32 block) {
+  current_block = block;
+  Step::kKeys = geometry->keys;
+  Step::kTransposed = entry == FAR_KEYS_PLAIN || entry == FAR_KEYS_GENERAL;
+}
+
 template <class S>
 workgroup place(const far_forward_kernel_args &args) {
-  const Work<S> work(args);
+  const Work<S> work(args, current_block);
   const Row first = work.row(0);
   int rows = work.has_row(S::kRows - 1) ? S::kRows : 0;
   while (rows < S::kRows && work.has_row(rows)) rows++;
@@ -59,13 +66,26 @@ workgroup place_with(const far_forward_kernel_args &args, int rows, bool paged) 
   fail(__FILE__, __LINE__, "a tile has a number of rows that place_workgroup does not list");
 }
 
+template <int kRows>
+int take(const far_hopper_kernel_args &args, far_piece *pieces, int most) {
+  Schedule<Shape<kRows, Mode::plain>> schedule(args);
+  int count = 0;
+  while (count < most && (pieces[count] = schedule.next()).partial != FAR_NO_PIECE) count++;
+  return count;
+}
+
 }  // namespace far
+
+int take_pieces(const far_hopper_pass *pass, const far_geometry *geometry, uint32_t block, far_piece *pieces,
+                int most) {
+  far::enter(pass->entry, geometry, block);
+  const auto take = geometry->rows == 64 ? far::take<64> : geometry->rows == 128 ? far::take<128> : far::take<192>;
+  return take(pass->kernel_args, pieces, most);
+}
 
 workgroup place_workgroup(const far_forward_kernel_args *args, far_entry entry, const far_geometry *geometry,
                           uint32_t block) {
-  far::current_block = block;
-  far::Step::kKeys = geometry->keys;
-  far::Step::kTransposed = entry == FAR_KEYS_PLAIN || entry == FAR_KEYS_GENERAL;
+  far::enter(entry, geometry, block);
   const bool paged = entry == FAR_PAGED || entry == FAR_PAGED_DECODE;
   return far::place_with<2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256>(*args, geometry->rows, paged);
 }
