@@ -86,7 +86,7 @@ def test_lds_starts_as_nan():
         ("load_before_buffer", "load of 1 bytes out of bounds"),
         ("store_past_lds", "thread 63: store of 4 bytes out of bounds"),
         ("index_past_registers", "thread 63: out_of_bounds at .*probes.hip"),
-        ("index_past_vector", "thread 5: out_of_bounds"),
+        ("index_past_vector", "thread 63: out_of_bounds"),
         ("overflow", "thread 63: add_overflow"),
     ],
 )

@@ -80,7 +80,7 @@ FAR_KERNEL(64) void index_past_registers(const far_forward_kernel_args args) {
 
 FAR_KERNEL(64) void index_past_vector(const far_forward_kernel_args args) {
   far::Chunk chunks[2] = {};
-  own<u32>(args) = chunks[0][thread_index() % 6];  // Index 4 passes, since a reference may point just past an array.
+  own<u32>(args) = chunks[0][thread_index() / 63 * 5];  // 4 would pass: it only points just past the end.
 }
 
 FAR_KERNEL(64) void overflow(const far_forward_kernel_args args) {
