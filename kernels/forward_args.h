@@ -106,9 +106,9 @@ enum {
   FAR_ROW_KERNEL_THREADS = 256, /* The kernels that append, and that find the deltas, */
   FAR_APPEND_LANES = 64,        /* give each row so many threads. */
   FAR_DELTA_LANES = 8,
-  FAR_MERGE_THREADS = 256,
+  FAR_MERGE_THREADS = 128,
   FAR_MERGE_CHANNELS = 4, /* Per thread, */
-  FAR_SLICE_SPLITS = 4,   /* which has at most so many splits. */
+  FAR_SLICE_SPLITS = 2,   /* which reads so many splits at once. */
 };
 
 #endif

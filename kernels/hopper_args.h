@@ -10,9 +10,15 @@
 #define FAR_ALIGNED(bytes) _Alignas(bytes)
 #endif
 
-/* The driver's description of a tensor to the copy engine, with the axes (channel, head, distance, end, batch).
- * Token t is at distance + end - tokens. The engine checks each axis against its length, so a copy that takes
- * distance = tokens - end + t stops at any `end` that it likes, such as that of a sequence in a packed batch. */
+/* The driver's description of a tensor to the copy engine, which reads zeros, and writes nothing, past the end of an
+ * axis. To make that end any token, such as the last of a sequence in a packed batch, the axes are:
+ *   channel, head
+ *   distance  FAR_MAP_TOKENS - end + token, with the token's stride
+ *   offset    of token `end` in the batch entry, in steps of 16 bytes
+ *   wrap      always FAR_MAP_TOKENS, with a stride that takes that many tokens off again, modulo 2^64
+ * A lower base address would spare the last, but the engine touches the base for what lies past an end. */
+enum { FAR_MAP_TOKENS = 1 << 30, FAR_MAP_OFFSET_BYTES = 16 };
+
 typedef struct far_tensor_map {
   FAR_ALIGNED(64) unsigned long long opaque[16];
 } far_tensor_map;
@@ -52,6 +58,9 @@ typedef struct far_hopper_kernel_args {
   int tile_rows, merged_rows; /* The second is less where no tile is full. */
   int passing_heads;          /* These two are the backward pass's. */
   const float *deltas;
+  struct {
+    unsigned batch, token;
+  } offsets[FAR_MAP_COUNT]; /* The strides of each tensor, along its map's offset axis. */
   far_tensor_map maps[FAR_MAP_COUNT];
 } far_hopper_kernel_args;
 

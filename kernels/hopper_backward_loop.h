@@ -75,7 +75,7 @@ class HopperBackwardLoop : Consumer<S> {
     });
 
     await_products<0>(differences_);
-    if constexpr (!S::kTransposed) feed_.passing_rings[1].release(stage_);
+    if constexpr (!S::kTransposed) feed_.passing_rings[1].release_for_wave(stage_);
     typename Base::Weights probabilities, gradients;
     FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
       Matrix::Block block;
@@ -90,12 +90,12 @@ class HopperBackwardLoop : Consumer<S> {
     Base::accumulate(sums_[0], gradients, 0, stage_, adds);
     if constexpr (S::kTransposed) {
       Base::accumulate(sums_[1], probabilities, 1, stage_, adds);
-      Base::release_facts(stage_);
+      feed_.fact_ring.release(stage_);
       await_products<0>(sums_[1]);
-      feed_.passing_rings[1].release(stage_);
+      feed_.passing_rings[1].release_for_wave(stage_);
     }
     await_products<0>(sums_[0]);
-    feed_.passing_rings[0].release(stage_);
+    feed_.passing_rings[0].release_for_wave(stage_);
     stage_.advance();
   }
 
@@ -117,7 +117,7 @@ class HopperBackwardLoop : Consumer<S> {
     Base::stage_result(piece_, 0, sums_[0], [&](int) { return args_.problem.logit_scale; });
     if constexpr (S::kTransposed) Base::stage_result(piece_, 1, sums_[1], [](int) { return S::kInverse; });
     Base::holds_result_ = true;
-    piece_++;
+    feed_.release_piece(piece_++);
     if constexpr (S::kOwnBuffers == 1) Base::release_staged();
   }
 

@@ -69,10 +69,10 @@ class Consumer {
     key_end_ = uniform_in_wave(piece.key_end);
     unmasked_begin_ = uniform_in_wave(piece.unmasked_begin);
     unmasked_end_ = uniform_in_wave(piece.unmasked_end);
-    feed_.own_ring.await(own_turn(piece_));
+    feed_.own_ring.await(OwnTurn::of_use(piece_));
   }
 
-  FAR_DEVICE void release_own(u32 piece) { feed_.own_ring.release(own_turn(piece)); }
+  FAR_DEVICE void release_own(u32 piece) { feed_.own_ring.release(OwnTurn::of_use(piece)); }
 
   // ---- Products, which only start ----
 
@@ -123,10 +123,6 @@ class Consumer {
     return load_as<Vector<float, 2>>(
         &feed_.facts[stage.slot][which][Matrix::first_column() + column / 2 * 2])[column % 2];
   }
-  FAR_DEVICE void release_facts(Stage stage) {
-    __syncwarp();
-    feed_.fact_ring.release(stage);
-  }
 
   // ---- Results, which leave through the buffer that had the piece's own operand i ----
 
@@ -142,8 +138,8 @@ class Consumer {
     if (lane_index() == 0) {
       const far_piece &piece = feed_.piece(number);
       const Row first = row_of(args_, piece, wave_ * FAR_BLOCK);
-      Own::store(rows, args_.maps[i == 0 ? FAR_MAP_RESULT : FAR_MAP_PARTNER_RESULT],
-                 {first.batch, first.head, first.token, piece.token_end, args_.problem.query_length});
+      const int map = i == 0 ? FAR_MAP_RESULT : FAR_MAP_PARTNER_RESULT;
+      Own::store(rows, {args_, map, first.batch, first.head, first.token, piece.token_end});
     }
   }
 
@@ -176,11 +172,9 @@ class Consumer {
     });
   }
 
-  FAR_DEVICE static Turn<S::kOwnBuffers> own_turn(u32 piece) {
-    return {piece % S::kOwnBuffers, piece / S::kOwnBuffers};
-  }
+  using OwnTurn = Turn<S::kOwnBuffers>;
   FAR_DEVICE char *own_rows(u32 piece, int i, int wave) const {
-    return feed_.own[own_turn(piece).slot][i] + wave * FAR_BLOCK * Own::kRowBytes;
+    return feed_.own[OwnTurn::of_use(piece).slot][i] + wave * FAR_BLOCK * Own::kRowBytes;
   }
 
   int unmasked_begin_, unmasked_end_;

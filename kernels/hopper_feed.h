@@ -13,31 +13,36 @@ template <int kCount>
 struct Turn {
   u32 slot = 0, lap = 0;
 
+  FAR_DEVICE static Turn of_use(u32 number) { return {number % kCount, number / kCount}; }
+
   FAR_DEVICE void advance() {
     if (++slot == kCount) slot = 0, lap++;
   }
 };
 
+// Each thread that has touched a buffer arrives itself: compute-sanitizer does not follow an order through __syncwarp.
+// Where only copies and products touch it, one lane speaks for its wave.
 template <int kCount>
 class Ring {
  public:
-  FAR_DEVICE void start(int producers, int consumer_waves) {
+  FAR_DEVICE void start(int writers, int readers) {
     FAR_UNROLL for (int i = 0; i < kCount; i++) {
-      filled_[i].start(producers);
-      freed_[i].start(consumer_waves);
+      filled_[i].start(writers);
+      freed_[i].start(readers);
     }
   }
 
-  // For producers: the barrier that they report to.
+  // For writers: the barrier that they report to.
   FAR_DEVICE Barrier &reserve(Turn<kCount> turn) {
     freed_[turn.slot].wait(turn.lap - 1);
     return filled_[turn.slot];
   }
 
-  // For all consumers.
+  // For readers.
   FAR_DEVICE void await(Turn<kCount> turn) { filled_[turn.slot].wait(turn.lap); }
-  FAR_DEVICE void release(Turn<kCount> turn) {
-    if (lane_index() == 0) freed_[turn.slot].arrive();
+  FAR_DEVICE void release(Turn<kCount> turn) { freed_[turn.slot].arrive(); }
+  FAR_DEVICE void release_for_wave(Turn<kCount> turn) {
+    if (lane_index() == 0) release(turn);
   }
 
  private:
@@ -47,10 +52,7 @@ class Ring {
 // The workgroup's shared memory. S::Facts says which numbers go with each passing row.
 template <class S>
 class Feed {
-  // A piece is chosen when the one before it has its buffer, which leaves as many older ones in use as there are
-  // buffers, or one more.
-  static constexpr int kPieces = 8;
-  static_assert(S::kOwnBuffers + 3 <= kPieces);
+  static constexpr int kPieces = 4;  // That may be known at once.
   // How many steps before the end of a piece the next is chosen: late, so that free workgroups claim first.
   static constexpr int kNotice = 3;
 
@@ -73,13 +75,13 @@ class Feed {
     extern __shared__ __align__(1024) char panels[];  // The swizzle works on addresses.
     Feed &feed = *reinterpret_cast<Feed *>(panels);
 
-    constexpr int kWaves = S::kConsumers * kGroupWaves;
+    constexpr int kConsumerThreads = S::kConsumers * FAR_WARPGROUP_THREADS;
     if (thread_index() < S::kMaps) prefetch_map(args.maps[thread_index()]);
     if (thread_index() == FAR_WAVE_SIZE) {
-      feed.own_ring.start(1, kWaves);
-      FAR_UNROLL for (int i = 0; i < 2; i++) feed.passing_rings[i].start(1, kWaves);
-      feed.fact_ring.start(FAR_WAVE_SIZE, kWaves);
-      FAR_UNROLL for (int i = 0; i < kPieces; i++) feed.chosen_[i].start(1);
+      feed.own_ring.start(1, kConsumerThreads);
+      FAR_UNROLL for (int i = 0; i < 2; i++) feed.passing_rings[i].start(1, kConsumerThreads / FAR_WAVE_SIZE);
+      feed.fact_ring.start(FAR_WAVE_SIZE, kConsumerThreads);
+      feed.piece_ring_.start(1, kConsumerThreads + 2 + (Facts::exist(args) ? FAR_WAVE_SIZE : 0));
       feed.wanted_.start(1);
       fence_shared_writes();
     }
@@ -89,9 +91,10 @@ class Feed {
 
   FAR_DEVICE const far_piece &piece(u32 number) const { return pieces_[number % kPieces]; }
   FAR_DEVICE bool await_piece(u32 number) {
-    chosen_[number % kPieces].wait(number / kPieces);
+    piece_ring_.await(Turn<kPieces>::of_use(number));
     return piece(number).partial != FAR_NO_PIECE;
   }
+  FAR_DEVICE void release_piece(u32 number) { piece_ring_.release(Turn<kPieces>::of_use(number)); }
 
   // For the first warpgroup.
   FAR_DEVICE void produce(const far_hopper_kernel_args &args, int wave) {
@@ -109,21 +112,21 @@ class Feed {
  private:
   FAR_DEVICE void choose_pieces(const far_hopper_kernel_args &args) {
     Schedule<S> schedule(args);
-    Turn<S::kOwnBuffers> turn;
-    for (u32 number = 0;; number++, turn.advance()) {
-      const far_piece next = pieces_[number % kPieces] = schedule.next();
-      chosen_[number % kPieces].arrive();
+    for (u32 number = 0;; number++) {
+      const far_piece next = schedule.next();
+      Barrier &chosen = piece_ring_.reserve(Turn<kPieces>::of_use(number));
+      pieces_[number % kPieces] = next;
+      chosen.arrive();
       if (next.partial == FAR_NO_PIECE) return;
 
-      const Corner corner(next.batch, next.head, next.token, next.token_end, args.problem.query_length);
-#ifndef NOPRE
-      if (number >= S::kOwnBuffers) Own::prefetch(args.maps[FAR_MAP_Q], corner);
-#endif
+      const auto corner = [&](int i) {
+        return Corner(args, i == 0 ? FAR_MAP_Q : FAR_MAP_PARTNER, next.batch, next.head, next.token, next.token_end);
+      };
+      if (number >= S::kOwnBuffers) Own::prefetch(corner(0));  // While the buffer is busy.
+      const auto turn = Turn<S::kOwnBuffers>::of_use(number);
       Barrier &filled = own_ring.reserve(turn);
       filled.arrive_and_expect(S::kOwnOperands * Own::kBytes);
-      FAR_UNROLL for (int i = 0; i < S::kOwnOperands; i++) {
-        Own::load(own[turn.slot][i], args.maps[i == 0 ? FAR_MAP_Q : FAR_MAP_PARTNER], corner, filled);
-      }
+      FAR_UNROLL for (int i = 0; i < S::kOwnOperands; i++) Own::load(own[turn.slot][i], corner(i), filled);
       wanted_.wait(number);
     }
   }
@@ -135,6 +138,7 @@ class Feed {
     Turn<S::kStages> turn;
     for (u32 number = 0; await_piece(number); number++) {
       const far_piece now = piece(number);
+      release_piece(number);
       const int steps = larger(divide_up(now.key_end - now.key_begin, S::kKeys), 1);
       FAR_KEEP_LOOP for (int head = 0; head < heads; head++) {
         FAR_KEEP_LOOP for (int step = 0; step < steps; step++, turn.advance()) {
@@ -149,9 +153,9 @@ class Feed {
     for_each_step(args, [&](const far_piece &now, int head, int key, Turn<S::kStages> turn, bool is_due) {
       Barrier &filled = passing_rings[operand].reserve(turn);
       filled.arrive_and_expect(Passing::kBytes);
-      Passing::load(passing[operand][turn.slot], args.maps[FAR_MAP_K + operand],
-                    {now.key_batch, head, now.first_key + key, now.first_key + now.key_end, args.problem.key_length},
-                    filled);
+      const Corner corner(args, FAR_MAP_K + operand, now.key_batch, head, now.first_key + key,
+                          now.first_key + now.key_end);
+      Passing::load(passing[operand][turn.slot], corner, filled);
       if (is_due && operand == 0) wanted_.arrive();
     });
   }
@@ -172,7 +176,8 @@ class Feed {
     });
   }
 
-  Barrier chosen_[kPieces], wanted_;
+  Ring<kPieces> piece_ring_;
+  Barrier wanted_;
   far_piece pieces_[kPieces];
 };
 

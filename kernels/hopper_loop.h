@@ -103,7 +103,7 @@ class HopperLoop : Consumer<S> {
   template <int kLater>
   FAR_DEVICE void finish_scores() {
     await_products<kLater>(scores_);
-    feed_.passing_rings[kKeys].release(key_stage_);
+    feed_.passing_rings[kKeys].release_for_wave(key_stage_);
     if (!kStagesOutput && key_ + S::kKeys >= key_end_) Base::release_own(piece_);
   }
 
@@ -113,7 +113,7 @@ class HopperLoop : Consumer<S> {
       for_each_element(scores_, [&](float &score, int, int column) {
         score = score * args_.problem.score_scale + Base::fact(key_stage_, 0, column);
       });
-      Base::release_facts(key_stage_);
+      feed_.fact_ring.release(key_stage_);
     }
     Base::mask_edges(scores_);
     key_stage_.advance();
@@ -129,7 +129,7 @@ class HopperLoop : Consumer<S> {
 
   FAR_DEVICE void finish_accumulating() {
     await_products<0>(out_);
-    feed_.passing_rings[kValues].release(value_stage_);
+    feed_.passing_rings[kValues].release_for_wave(value_stage_);
     value_stage_.advance();
   }
 
@@ -166,6 +166,7 @@ class HopperLoop : Consumer<S> {
         store_partial(piece.partial * S::kRows + row_index(r), r, states[r]);
       }
     }
+    feed_.release_piece(piece_ - 1);
     Base::holds_result_ = kStagesOutput;
     has_sums_ = false;
   }

@@ -74,6 +74,8 @@ FAR_DEVICE void merge_splits(const far_forward_kernel_args &args) {
   const u32 channel = item % row_items * FAR_MERGE_CHANNELS;
   const int own_splits = divide_up(args.splits - slice, args.merge_slices);
   char *const row = Row::of_output(args, output).in(args.out);
+  prefetch(row + channel * kElementBytes<kDtype>);
+  prefetch(args.partial_out + output * args.splits * args.value_head_size + channel);
   await_previous_kernel();
 
   Partial merged = merge_parts<FAR_SLICE_SPLITS>(own_splits, args.logit_scale, [&](int i) {

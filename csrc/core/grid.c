@@ -49,10 +49,7 @@ static int64_t choose_splits(const far_loop *loop, const far_forward_args *args,
   const int64_t keys = far_visible_keys(args, geometry);
   const int64_t steps = far_divide_up(keys, geometry->keys);
   const bool decode = loop->entry == FAR_DECODE || loop->entry == FAR_PAGED_DECODE;
-  int64_t free_slots = (int64_t)loop->multiprocessors * geometry->resident / unsplit_blocks;
-#ifdef FAR_LAB
-  if (lab("R")) free_slots = loop->multiprocessors * lab("R") / unsplit_blocks;
-#endif
+  const int64_t free_slots = (int64_t)loop->multiprocessors * geometry->resident / unsplit_blocks;
   const int64_t worthwhile = far_smaller(free_slots, keys / (decode ? LEAST_DECODE_KEYS : LEAST_SPLIT_KEYS));
   const int64_t countable =
       UINT32_MAX / (far_rows(far_query_extents(args)) * args->value_head_size + 3 * unsplit_blocks);
@@ -75,12 +72,7 @@ int64_t far_choose_section(const far_family *family, const far_forward_args *arg
   const int64_t heads = far_query_extents(args).batch * args->key_heads;
   const int64_t head_bytes =
       args->key_length * (args->head_size + args->value_head_size) * far_dtype_bytes(args->dtype);
-  return far_divide_up(heads, far_divide_up(heads, far_clamp(
-#ifdef FAR_LAB
-                                                       (1 + lab("C")) *
-#endif
-                                                           family->cache_bytes / head_bytes,
-                                                       1, heads)));
+  return far_divide_up(heads, far_divide_up(heads, far_clamp(family->cache_bytes / head_bytes, 1, heads)));
 }
 
 /* HIP counts a grid's threads in 32 bits. */

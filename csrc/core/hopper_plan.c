@@ -11,7 +11,7 @@ enum {
   MERGE_NS = 3000,
   MERGED_BYTES_PER_NS = 2500,
 };
-#define LARGEST_STRIDE (INT64_C(1) << 38) /* In elements; a tensor map takes under 2^40 bytes. */
+#define LARGEST_MAP ((int64_t)FAR_MAP_OFFSET_BYTES * INT32_MAX / 2) /* In elements. */
 
 static int packed_heads(const far_forward_args *args) {
   const int64_t group = far_group(args) | MOST_PACKED_HEADS;
@@ -25,12 +25,17 @@ static far_forward_args with_packed_heads(const far_forward_args *args) {
   return packed;
 }
 
-static bool can_map(const far_tensor *tensor) {
-  return (tensor->batch_stride | tensor->token_stride | tensor->head_stride) < LARGEST_STRIDE;
+/* Valid tensors span under 2^63 bytes, so nothing overflows. */
+static bool can_map(const far_tensor *tensor, far_extents extents) {
+  return (tensor->token_stride | tensor->head_stride) < LARGEST_MAP &&
+         (extents.batch - 1) * tensor->batch_stride + extents.tokens * tensor->token_stride < LARGEST_MAP;
 }
 
-static bool can_map_inputs(const far_forward_args *args) {
-  return can_map(&args->q) && can_map(&args->k) && can_map(&args->v);
+/* Four tensors that are shaped like q, k, v and out. */
+static bool can_map_all(const far_forward_args *args, const far_tensor *q, const far_tensor *k, const far_tensor *v,
+                        const far_tensor *out) {
+  const far_extents queries = far_query_extents(args), keys = far_key_extents(args);
+  return can_map(q, queries) && can_map(k, keys) && can_map(v, keys) && can_map(out, queries);
 }
 
 static bool has_kernel(const far_family *family, const far_forward_args *args, int64_t largest_head_size) {
@@ -45,24 +50,21 @@ static bool has_many_rows(const far_forward_args *args) {
 
 /* A few rows suit it too if each key head is one tile, and those about fill the GPU: then no merge need follow. */
 bool far_may_suit_hopper(const far_family *family, int multiprocessors, const far_forward_args *args) {
-  bool fills = !args->query_offsets && packed_heads(args) == far_group(args) &&
-               args->batch * args->key_heads * 4 >= multiprocessors * INT64_C(3);
-#ifdef FAR_LAB
-  if (lab("DEC")) fills = true;
-#endif
+  const bool fills = !args->query_offsets && packed_heads(args) == far_group(args) &&
+                     args->batch * args->key_heads * 4 >= multiprocessors * INT64_C(3);
   return has_kernel(family, args, FAR_MAX_HOPPER_HEAD_SIZE) && args->splits <= 1 && (has_many_rows(args) || fills);
 }
 
 bool far_suits_hopper(const far_family *family, int multiprocessors, const far_forward_args *args) {
   return far_may_suit_hopper(family, multiprocessors, args) && (far_has_plain_scores(args) || far_has_key_mask(args)) &&
-         can_map_inputs(args) && can_map(&args->out);
+         can_map_all(args, &args->q, &args->k, &args->v, &args->out);
 }
 
 bool far_suits_hopper_backward(const far_family *family, const far_backward_args *args) {
   const far_forward_args *forward = args->forward;
   return has_kernel(family, forward, FAR_MAX_HOPPER_BACKWARD_HEAD_SIZE) && has_many_rows(forward) &&
-         far_has_plain_scores(forward) && can_map_inputs(forward) && can_map(&args->out_gradient) &&
-         can_map(&args->q_gradient) && can_map(&args->k_gradient) && can_map(&args->v_gradient);
+         far_has_plain_scores(forward) && can_map_all(forward, &forward->q, &forward->k, &forward->v, &forward->out) &&
+         can_map_all(forward, &args->q_gradient, &args->k_gradient, &args->v_gradient, &args->out_gradient);
 }
 
 /* ---- The schedule ---- */
@@ -90,11 +92,7 @@ static void share_last_round(candidate *best, const far_geometry *geometry, int 
   const int64_t workgroups = far_divide_up(shared * steps, share);
   const int64_t merged_bytes = (shared + workgroups) * (int64_t)partial_bytes(rows, head_size);
   const int64_t gain = (steps - share) * geometry->step_ns - PIECE_NS - MERGE_NS - merged_bytes / MERGED_BYTES_PER_NS;
-#ifdef FAR_LAB
-  if (shared == 0 || lab("SHARE") == 1 || (gain <= 0 && lab("SHARE") != 2)) return;
-#else
   if (shared == 0 || gain <= 0 || shared * steps > FAR_MAX_EXTENT) return; /* The kernel counts them in 32 bits. */
-#endif
   best->nanoseconds -= (double)gain;
   best->schedule = (far_schedule){
       .workgroups = (unsigned)(whole > shared ? multiprocessors : workgroups),
@@ -137,20 +135,8 @@ static candidate schedule_for(const far_forward_args *args, const far_geometry *
 
 static candidate choose_entry(const far_forward_args *args, int multiprocessors, far_hopper_plan *plan) {
   candidate best = {0};
-#ifdef FAR_LAB
-  plan->loop.entry = FAR_ROWS_192;
-  if (lab("CONSUMERS") == 3 && !plan->variant.entries[FAR_ROWS_192].threads) {
-    plan->loop.entry = FAR_PLAIN;
-    plan->variant.entries[FAR_PLAIN] = plan->variant.entries[FAR_ROWS_64];
-    return schedule_for(args, &plan->variant.entries[FAR_PLAIN], 64, 132);
-  }
-#endif
   for (far_entry entry = FAR_ROWS_64; entry <= FAR_ROWS_192 && plan->variant.entries[entry].threads > 0; entry++) {
     const candidate next = schedule_for(args, &plan->variant.entries[entry], plan->variant.head_size, multiprocessors);
-#ifdef FAR_LAB
-    if (lab("CONSUMERS") && lab("CONSUMERS") != (int)(entry - FAR_ROWS_64) + 1) continue;
-    if (lab("CONSUMERS")) best.nanoseconds = 1e30;
-#endif
     if (entry == FAR_ROWS_64 || next.nanoseconds < best.nanoseconds) {
       best = next;
       plan->loop.entry = entry;
@@ -177,15 +163,18 @@ static void lay_out_workspace(far_hopper_plan *plan, const far_forward_args *arg
   schedule->pieces = (far_piece *)(kernel->problem.partial_states + rows);
 }
 
-/* See far_tensor_map. A copy moves one panel of `rows`, which take `heads` heads of each token. */
-static far_tensor_box box_of(const far_tensor *tensor, far_extents extents, int64_t channels, int rows, int heads) {
+/* See far_tensor_map. A copy moves one panel of `rows`, which take `packed` heads of each token. */
+static void add_map(far_hopper_pass *pass, const far_tensor *tensor, int64_t heads, int64_t channels, int rows,
+                    int packed) {
   const far_kernel_tensor bytes = far_describe_tensor(tensor, FAR_FLOAT16);
-  const uint64_t tokens = (uint64_t)extents.tokens, token_stride = (uint64_t)bytes.token_stride;
-  return (far_tensor_box){
-      .address = (uintptr_t)bytes.data - tokens * token_stride,
-      .lengths = {(uint64_t)channels, (uint64_t)extents.heads, tokens, tokens + 1, (uint64_t)extents.batch},
-      .strides = {(uint64_t)bytes.head_stride, token_stride, token_stride, (uint64_t)bytes.batch_stride},
-      .box = {FAR_PANEL_CHANNELS, (uint32_t)heads, (uint32_t)(rows / heads), 1, 1},
+  const uint64_t token_stride = (uint64_t)bytes.token_stride, wrap = UINT64_MAX / FAR_MAP_TOKENS + 1;
+  pass->kernel_args.offsets[pass->box_count].batch = (unsigned)(bytes.batch_stride / FAR_MAP_OFFSET_BYTES);
+  pass->kernel_args.offsets[pass->box_count].token = (unsigned)(bytes.token_stride / FAR_MAP_OFFSET_BYTES);
+  pass->boxes[pass->box_count++] = (far_tensor_box){
+      .data = bytes.data,
+      .lengths = {(uint64_t)channels, (uint64_t)heads, FAR_MAP_TOKENS, INT32_MAX, FAR_MAP_TOKENS + 1},
+      .strides = {(uint64_t)bytes.head_stride, token_stride, FAR_MAP_OFFSET_BYTES, 2 * wrap - token_stride},
+      .box = {FAR_PANEL_CHANNELS, (uint32_t)packed, (uint32_t)(rows / packed), 1, 1},
   };
 }
 
@@ -206,15 +195,15 @@ static void describe_pass(far_hopper_pass *pass, const far_family *family, const
   kernel->merged_rows = (int)fullest_tile(&packed, geometry);
   kernel->passing_heads = (int)passing_heads;
 
-  far_extents passing = far_key_extents(args);
-  passing.heads *= passing_heads;
-  for (int map = 0; map < FAR_MAP_COUNT && tensors[map]; map++, pass->box_count++) {
+  for (int map = 0; map < FAR_MAP_COUNT && tensors[map]; map++) {
     const bool like_q = map == FAR_MAP_Q || map == FAR_MAP_K || (map == FAR_MAP_RESULT && tensors[FAR_MAP_PARTNER]);
     const int64_t channels = like_q ? args->head_size : args->value_head_size;
-    const int own_rows = map == FAR_MAP_Q || map == FAR_MAP_PARTNER ? geometry->rows : FAR_BLOCK;
-    pass->boxes[map] = map == FAR_MAP_K || map == FAR_MAP_V
-                           ? box_of(tensors[map], passing, channels, geometry->keys, 1)
-                           : box_of(tensors[map], far_query_extents(args), channels, own_rows, group);
+    if (map == FAR_MAP_K || map == FAR_MAP_V) {
+      add_map(pass, tensors[map], args->key_heads * passing_heads, channels, geometry->keys, 1);
+    } else { /* Each wave stores its own rows. */
+      const int rows = map == FAR_MAP_Q || map == FAR_MAP_PARTNER ? geometry->rows : FAR_BLOCK;
+      add_map(pass, tensors[map], args->query_heads, channels, rows, group);
+    }
   }
 }
 
@@ -244,11 +233,8 @@ static void plan_gradients(far_hopper_pass *pass, const far_family *family, int 
   describe_pass(pass, family, geometry, args, passing_heads, tensors);
   const far_forward_kernel_args *problem = &pass->kernel_args.problem;
   const int64_t tiles = (int64_t)problem->batch * problem->key_heads * problem->row_tiles;
-  bool uneven =
+  const bool uneven =
       args->query_offsets || args->window_left != FAR_UNLIMITED_WINDOW || args->window_right != FAR_UNLIMITED_WINDOW;
-#ifdef FAR_LAB
-  if (lab("ALL")) uneven = true;
-#endif
   const int64_t workgroups = far_smaller(tiles, uneven ? MOST_WORKGROUPS : multiprocessors);
   pass->kernel_args.schedule = (far_schedule){.workgroups = (unsigned)workgroups, .whole_tiles = (unsigned)tiles};
   pass->kernel_args.deltas = args->workspace;

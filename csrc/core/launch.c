@@ -20,9 +20,6 @@ static far_status launch_stage(const far_device *device, const far_geometry *geo
     const uint32_t left = stage->grid.blocks - done;
     launch.blocks = left < stage->grid.blocks_per_launch ? left : stage->grid.blocks_per_launch;
     launch.starts_early = device->family->is_hopper && !is_first && done == 0;
-#ifdef FAR_LAB
-    if (lab("NOPDL")) launch.starts_early = false;
-#endif
     stage->kernel_args->first_block = done;
     FAR_TRY(far_gpu_launch(device->gpu, kernel->function, &launch, error));
   }

@@ -35,9 +35,6 @@ static void plan_merge(far_plan *plan, const far_forward_args *args) {
 
   int slices = 1;
   while (slices < MOST_MERGE_SLICES && slices * FAR_SLICE_SPLITS < kernel->splits) slices *= 2;
-#ifdef FAR_LAB
-  if (lab("SL")) slices = lab("SL");
-#endif
   kernel->merge_slices = slices;
   const int64_t items = outputs * args->value_head_size / FAR_MERGE_CHANNELS;
   plan->merge_grid = far_plan_items(items, FAR_MERGE_THREADS / slices, &plan->variant.entries[FAR_MERGE]);

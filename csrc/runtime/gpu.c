@@ -265,15 +265,9 @@ far_status far_gpu_map_tensors(const far_gpu *gpu, const far_tensor_box *boxes, 
   int previous = 0, code = 0;
   FAR_TRY(far_gpu_enter(gpu, &previous, error));
   for (int i = 0; i < count && code == 0; i++) {
-    void *address = (void *)boxes[i].address; /* NOLINT(performance-no-int-to-ptr) */
-    code = gpu->cuda.map_tensor((char *)maps + (size_t)i * CUDA_MAP_BYTES, CUDA_MAP_OF_UINT16, 5, address,
+    code = gpu->cuda.map_tensor((char *)maps + (size_t)i * CUDA_MAP_BYTES, CUDA_MAP_OF_UINT16, 5, boxes[i].data,
                                 boxes[i].lengths, boxes[i].strides, boxes[i].box, steps, 0, CUDA_SWIZZLE_128,
-                                CUDA_L2_LINES_128
-#ifdef FAR_LAB
-                                    + lab("L2")
-#endif
-                                    ,
-                                0);
+                                CUDA_L2_LINES_128, 0);
   }
   FAR_TRY(far_gpu_leave(gpu, previous, error));
   return check(gpu, code, "describe", "a tensor", error);

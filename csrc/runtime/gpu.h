@@ -38,7 +38,7 @@ far_status far_gpu_launch(const far_gpu *gpu, far_function *function, const far_
 
 /* Hopper: a tensor of 16-bit elements with five axes, the first dense, and the part of it that one copy moves. */
 typedef struct far_tensor_box {
-  uintptr_t address;               /* May lie outside the tensor. */
+  void *data;
   uint64_t lengths[5], strides[4]; /* Strides count bytes. */
   uint32_t box[5];
 } far_tensor_box;

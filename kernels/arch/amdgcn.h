@@ -64,6 +64,7 @@ FAR_DEVICE void workgroup_barrier() {
 // Kernels run strictly one after the other.
 FAR_DEVICE void release_next_kernel() {}
 FAR_DEVICE void await_previous_kernel() {}
+FAR_DEVICE void prefetch(const void *) {}
 FAR_DEVICE void outlast_previous_kernel() {}
 
 // No instruction crosses this. Left alone, LLVM sinks each LDS read to its first use and waits for it there.

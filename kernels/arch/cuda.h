@@ -44,6 +44,10 @@ FAR_DEVICE void release_next_kernel() {
 FAR_DEVICE void await_previous_kernel() {
   if constexpr (kIsHopper) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
+// Before such a wait. Its main gain is that the address is then worked out early too, and its arguments are read.
+FAR_DEVICE void prefetch(const void *address) {
+  if constexpr (kIsHopper) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 FAR_DEVICE void outlast_previous_kernel() {
   if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
 }

@@ -78,14 +78,23 @@ FAR_DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::
 
 // ---- Copies ----
 
-// Where a copy starts, in a tensor map's coordinates.
+// Where a copy starts in tensor `which` of a pass. Tokens from `end` on are read as zeros, and are not written.
 struct Corner {
-  int head, distance, end, batch;
+  const far_tensor_map *map;
+  int head, distance;
+  u32 offset;
 
-  // From `token`, in a tensor of `tokens`. Those from `end` on are read as zeros, and are not written.
-  FAR_DEVICE Corner(int batch, int head, int token, int end, int tokens)
-      : head(head), distance(tokens - end + token), end(end), batch(batch) {}
+  FAR_DEVICE Corner(const far_hopper_kernel_args &args, int which, int batch, int head, int token, int end)
+      : map(&args.maps[which]),
+        head(head),
+        distance(FAR_MAP_TOKENS - end + token),
+        offset(batch * args.offsets[which].batch + end * args.offsets[which].token) {}
 };
+
+// Operands 0 to 5 of a copy of panel i.
+#define FAR_CORNER(corner, i)                                                                               \
+  "l"(corner.map), "r"(i * FAR_PANEL_CHANNELS), "r"(corner.head), "r"(corner.distance), "r"(corner.offset), \
+      "r"(int{FAR_MAP_TOKENS})
 
 FAR_DEVICE void prefetch_map(const far_tensor_map &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
@@ -97,34 +106,32 @@ struct Panels {
   static constexpr int kBytes = FAR_PANELS_BYTES(kRows, kChannels);
   static constexpr int kCount = kBytes / kPanelBytes;
 
-  FAR_DEVICE static void load(char *memory, const far_tensor_map &map, Corner from, const Barrier &done) {
+  FAR_DEVICE static void load(char *memory, Corner from, const Barrier &done) {
     FAR_UNROLL for (int i = 0; i < kCount; i++) {
       asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, "
-          "%6}], [%7];" ::"r"(shared_address(memory + i * kPanelBytes)),
-          "l"(&map), "r"(i * FAR_PANEL_CHANNELS), "r"(from.head), "r"(from.distance), "r"(from.end), "r"(from.batch),
-          "r"(done.address())
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+          "[%6], [%0, {%1, %2, %3, %4, %5}], [%7];" ::FAR_CORNER(from, i),
+          "r"(shared_address(memory + i * kPanelBytes)), "r"(done.address())
           : "memory");
     }
   }
 
-  // Into L2.
-  FAR_DEVICE static void prefetch(const far_tensor_map &map, Corner from) {
-    FAR_UNROLL for (int i = 0; i < kCount; i++) {
-      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-                   "r"(i * FAR_PANEL_CHANNELS), "r"(from.head), "r"(from.distance), "r"(from.end), "r"(from.batch));
-    }
-  }
-
   // Of as many rows as the map says, from the one at `rows`.
-  FAR_DEVICE static void store(const char *rows, const far_tensor_map &map, Corner to) {
+  FAR_DEVICE static void store(const char *rows, Corner to) {
     FAR_UNROLL for (int i = 0; i < kCount; i++) {
-      asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
-                       shared_address(rows + i * kPanelBytes)),
-                   "l"(&map), "r"(i * FAR_PANEL_CHANNELS), "r"(to.head), "r"(to.distance), "r"(to.end), "r"(to.batch)
-                   : "memory");
+      asm volatile(
+          "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::FAR_CORNER(to, i),
+          "r"(shared_address(rows + i * kPanelBytes))
+          : "memory");
     }
     asm volatile("cp.async.bulk.commit_group;");
+  }
+
+  // Into L2.
+  FAR_DEVICE static void prefetch(Corner from) {
+    FAR_UNROLL for (int i = 0; i < kCount; i++) {
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::FAR_CORNER(from, i));
+    }
   }
 
   // A wave's block c of the 16 rows at `rows`.

@@ -211,7 +211,7 @@ FAR_TABLE far_backward_tile_set far_hopper_backward_tiles[] = {
     {.head_size = 64,
      .queries_plain = {.waves = 4, .roles = 1, .blocks = 2, .passing = 32, .resident = 1, .read_ahead = 0},
      .queries_general = {.waves = 4, .roles = 1, .blocks = 1, .passing = 64, .resident = 1, .read_ahead = 0},
-     .keys_plain = {.waves = 4, .roles = 1, .blocks = 2, .passing = 32, .resident = 0, .read_ahead = 0},
+     .keys_plain = {.waves = 4, .roles = 1, .blocks = 1, .passing = 64, .resident = 1, .read_ahead = 0},
      .keys_general = {.waves = 4, .roles = 1, .blocks = 1, .passing = 32, .resident = 1, .read_ahead = 0}},
     {.head_size = 80,
      .queries_plain = {.waves = 4, .roles = 1, .blocks = 2, .passing = 48, .resident = 0, .read_ahead = 0},
