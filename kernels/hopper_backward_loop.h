@@ -114,6 +114,9 @@ class HopperBackwardLoop : Consumer<S> {
   }
 
   FAR_DEVICE void store() {
+    if (key_end_ == 0) {  // Rows of no sequence may hold NaN, and the one step has multiplied them.
+      for (auto &sums : sums_) for_each_element(sums, [](float &sum, int, int) { sum = 0.0f; });
+    }
     Base::stage_result(piece_, 0, sums_[0], [&](int) { return args_.problem.logit_scale; });
     if constexpr (S::kTransposed) Base::stage_result(piece_, 1, sums_[1], [](int) { return S::kInverse; });
     Base::holds_result_ = true;

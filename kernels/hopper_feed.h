@@ -25,11 +25,11 @@ struct Turn {
 template <int kCount>
 class Ring {
  public:
+  // For a whole wave.
   FAR_DEVICE void start(int writers, int readers) {
-    FAR_UNROLL for (int i = 0; i < kCount; i++) {
-      filled_[i].start(writers);
-      freed_[i].start(readers);
-    }
+    if (lane_index() >= kCount) return;
+    filled_[lane_index()].start(writers);
+    freed_[lane_index()].start(readers);
   }
 
   // For writers: the barrier that they report to.
@@ -77,12 +77,12 @@ class Feed {
 
     constexpr int kConsumerThreads = S::kConsumers * FAR_WARPGROUP_THREADS;
     if (thread_index() < S::kMaps) prefetch_map(args.maps[thread_index()]);
-    if (thread_index() == FAR_WAVE_SIZE) {
+    if (wave_index() == 1) {
       feed.own_ring.start(1, kConsumerThreads);
       FAR_UNROLL for (int i = 0; i < 2; i++) feed.passing_rings[i].start(1, kConsumerThreads / FAR_WAVE_SIZE);
       feed.fact_ring.start(FAR_WAVE_SIZE, kConsumerThreads);
       feed.piece_ring_.start(1, kConsumerThreads + 2 + (Facts::exist(args) ? FAR_WAVE_SIZE : 0));
-      feed.wanted_.start(1);
+      if (lane_index() == 0) feed.wanted_.start(1);
       fence_shared_writes();
     }
     workgroup_barrier();

@@ -21,7 +21,7 @@ FAR_TABLE far_hopper_tile_set far_hopper_tiles[] = {
                       {.consumers = 2, .keys = 128, .stages = 2, .own_buffers = 2, .step_ns = 1450},
                       {.consumers = 3, .keys = 96, .stages = 2, .own_buffers = 2, .step_ns = 1550}}},
     {.head_size = 128,
-     .by_consumers = {{.consumers = 1, .keys = 128, .stages = 3, .own_buffers = 2, .step_ns = 1180},
+     .by_consumers = {{.consumers = 1, .keys = 128, .stages = 2, .own_buffers = 2, .step_ns = 1180},
                       {.consumers = 2, .keys = 128, .stages = 2, .own_buffers = 2, .step_ns = 1570}}},
     {.head_size = 160,
      .by_consumers = {{.consumers = 1, .keys = 96, .stages = 2, .own_buffers = 2, .step_ns = 1050},
