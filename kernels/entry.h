@@ -39,8 +39,8 @@ FAR_DEVICE const far_forward_kernel_args *problem_of(const far_forward_kernel_ar
 FAR_DEVICE const far_forward_kernel_args *problem_of(const far_backward_kernel_args *args) { return &args->problem; }
 
 // Where a stage may start before the one ahead of it has ended (see far_stage): the merge kernel waits for the forward
-// loop, and dQ's loop for the deltas. dK's loop runs beside dQ's, but must not end first, since later work waits for
-// it alone.
+// loop, and dQ's loop for the deltas. Only then does that release dK's loop, which needs them too and runs beside it.
+// That one must not end first, since later work waits for it alone.
 template <class S>
 FAR_DEVICE void begin_stage(const far_forward_kernel_args *) {
   release_next_kernel();

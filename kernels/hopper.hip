@@ -1,4 +1,4 @@
-// Hopper's own forward pass, for plain problems with head sizes up to 256.
+// Hopper's own forward pass, for head sizes up to 256, with causal, window and key masks.
 #include "entry.h"
 
 #include "hopper_loop.h"
@@ -6,7 +6,7 @@
 
 namespace far {
 
-constexpr far_hopper_tile_set kTiles = built_entry(far_hopper_tiles);
+constexpr far_hopper_tile_set kTiles = built_entry(far_hopper_own_tiles);
 
 template <int kConsumers>
 using Shape = HopperForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.by_consumers[kConsumers - 1]>;
@@ -28,7 +28,7 @@ FAR_HOPPER_ENTRY(hopper, reset, FAR_WARPGROUP_THREADS) {
   *args.schedule.claimed = 0;
 }
 
-// Finishes the shared tiles. A thread has FAR_MERGE_CHANNELS channels of one row, and reads all its pieces at once.
+// Finishes the shared tiles. A thread has FAR_MERGE_CHANNELS channels of one row.
 FAR_HOPPER_ENTRY(hopper, merge, FAR_MERGE_THREADS) {
   constexpr u32 kRowItems = FAR_HEAD_SIZE / FAR_MERGE_CHANNELS;
   const far_forward_kernel_args &problem = args.problem;

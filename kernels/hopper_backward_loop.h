@@ -39,6 +39,7 @@ class HopperBackwardLoop : Consumer<S> {
   using Base = Consumer<S>;
   using Base::args_, Base::feed_, Base::piece_, Base::key_, Base::key_end_;
   enum { kLse, kDelta };
+  static_assert(S::kOwnBuffers > 1, "a buffer is freed during the next piece");
 
  public:
   using Base::Base;
@@ -114,14 +115,12 @@ class HopperBackwardLoop : Consumer<S> {
   }
 
   FAR_DEVICE void store() {
-    if (key_end_ == 0) {  // Rows of no sequence may hold NaN, and the one step has multiplied them.
-      for (auto &sums : sums_) for_each_element(sums, [](float &sum, int, int) { sum = 0.0f; });
-    }
+    // Rows of no sequence may hold NaN, and the one step of their piece has multiplied them.
+    if (key_end_ == 0) for_each_element(sums_[0], [](float &sum, int, int) { sum = 0.0f; });
     Base::stage_result(piece_, 0, sums_[0], [&](int) { return args_.problem.logit_scale; });
     if constexpr (S::kTransposed) Base::stage_result(piece_, 1, sums_[1], [](int) { return S::kInverse; });
     Base::holds_result_ = true;
     feed_.release_piece(piece_++);
-    if constexpr (S::kOwnBuffers == 1) Base::release_staged();
   }
 
   Base::Stage stage_;

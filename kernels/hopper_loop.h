@@ -18,13 +18,13 @@ struct HopperForwardShape : HopperShape<dtype, head_size, tile> {
     static constexpr int kCount = 1;
     FAR_DEVICE static bool exist(const far_hopper_kernel_args &args) { return args.problem.mask.kind != FAR_NO_MASK; }
 
-    template <int kKeys, class KeyOf>
+    template <int kLaneKeys, class KeyOf>
     FAR_DEVICE static void find(const far_hopper_kernel_args &args, const far_piece &piece, int,
-                                Vector<float, kCount> (&found)[kKeys], KeyOf key_of) {
+                                Vector<float, kCount> (&found)[kLaneKeys], KeyOf key_of) {
       const char *row = Row{piece.batch, 0, piece.head}.in(args.problem.mask);
       with_mask_element(args.problem.mask.kind, [&](auto element) {
         using Element = decltype(element);
-        FAR_UNROLL for (int i = 0; i < kKeys; i++) {
+        FAR_UNROLL for (int i = 0; i < kLaneKeys; i++) {
           found[i][0] = mask_bias<dtype, Element>(read_mask<Element>(args.problem, row, key_of(i)));
         }
       });
@@ -37,7 +37,7 @@ class HopperLoop : Consumer<S> {
   using Base = Consumer<S>;
   using Base::args_, Base::feed_, Base::wave_, Base::piece_, Base::key_, Base::key_end_, Base::row_index;
   using States = far_softmax_state[Matrix::kLaneRows];
-  enum { kKeys, kValues };
+  enum { kOfKeys, kOfValues };  // The passing operands.
 
   // A single buffer must take the next piece's Q at once, so the output then leaves from registers.
   static constexpr bool kStagesOutput = S::kOwnBuffers > 1;
@@ -95,15 +95,15 @@ class HopperLoop : Consumer<S> {
   }
 
   FAR_DEVICE void score() {
-    feed_.passing_rings[kKeys].await(key_stage_);
+    feed_.passing_rings[kOfKeys].await(key_stage_);
     await_turn();
-    Base::multiply(scores_, kKeys, key_stage_);
+    Base::multiply(scores_, kOfKeys, key_stage_);
   }
 
   template <int kLater>
   FAR_DEVICE void finish_scores() {
     await_products<kLater>(scores_);
-    feed_.passing_rings[kKeys].release_for_wave(key_stage_);
+    feed_.passing_rings[kOfKeys].release_for_wave(key_stage_);
     if (!kStagesOutput && key_ + S::kKeys >= key_end_) Base::release_own(piece_);
   }
 
@@ -122,14 +122,14 @@ class HopperLoop : Consumer<S> {
   FAR_DEVICE void softmax() { softmax_.weigh(scores_, args_.problem.logit_scale); }
 
   FAR_DEVICE void accumulate() {
-    feed_.passing_rings[kValues].await(value_stage_);
-    Base::accumulate(out_, weights_, kValues, value_stage_, has_sums_);
+    feed_.passing_rings[kOfValues].await(value_stage_);
+    Base::accumulate(out_, weights_, kOfValues, value_stage_, has_sums_);
     has_sums_ = true;
   }
 
   FAR_DEVICE void finish_accumulating() {
     await_products<0>(out_);
-    feed_.passing_rings[kValues].release_for_wave(value_stage_);
+    feed_.passing_rings[kOfValues].release_for_wave(value_stage_);
     value_stage_.advance();
   }
 

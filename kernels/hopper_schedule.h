@@ -27,17 +27,23 @@ class Schedule {
       if (!work.has_row(0)) continue;  // Only in a packed problem, whose tiles are all whole.
       if (whole) return describe(work, work.key_begin, work.key_end, FAR_WHOLE_TILE);
 
-      const int first = step_ - shared * all.tile_steps,
-                end = smaller(last_step - shared * all.tile_steps, all.tile_steps);
+      const u32 first = step_ - shared * all.tile_steps;
+      const u32 end = smaller(last_step - shared * all.tile_steps, all.tile_steps);
       step_ += end - first;
-      const far_piece piece = describe(work, work.key_begin + first * S::kKeys,
-                                       smaller(work.key_begin + end * S::kKeys, work.key_end), shared + block_index());
+      const far_piece piece = describe(work, key_at(work, first), key_at(work, end), shared + block_index());
       if (first == 0) all.pieces[shared] = piece;
       return piece;
     }
   }
 
  private:
+  // A tile may see far fewer keys than the planner could know, as in a half-empty cache. Its shares shrink alike.
+  FAR_DEVICE int key_at(const Work<S> &work, u32 planned_step) const {
+    const u64 steps = divide_up(work.key_end - work.key_begin, S::kKeys);
+    const int step = static_cast<int>(planned_step * steps / args_.schedule.tile_steps);
+    return smaller(work.key_begin + step * S::kKeys, work.key_end);
+  }
+
   FAR_DEVICE far_piece describe(const Work<S> &work, int key_begin, int key_end, int partial) const {
     const far_forward_kernel_args &problem = args_.problem;
     if (key_begin >= key_end) key_begin = key_end = 0;

@@ -11,8 +11,8 @@ template <class S>
 class HopperSoftmax {
   static constexpr int kRows = Matrix::kLaneRows;
   static constexpr int kChains = 2;  // Of maxima and of sums in each row, against their latency.
-  // Up to this exponent, a maximum is subtracted within one multiply-add: see weight(). Its rounding then changes a
-  // weight by under 2^-15.
+  // A maximum is subtracted within one multiply-add only up to this exponent, for the reason given at weight(). Its
+  // rounding then changes a weight by under 2^-15.
   static constexpr float kLargestFolded = 512.0f;
 
  public:

@@ -39,7 +39,8 @@ FAR_DEVICE Partial merge_parts(int count, float logit_scale, Part part) {
     merged.state = {max, merged.state.sum * shrink};
     FAR_UNROLL for (int c = 0; c < FAR_MERGE_CHANNELS; c++) merged.out[c] *= shrink;
     FAR_UNROLL for (int i = 0; i < kAtOnce; i++) {
-      const float factor = first + i < count ? weight(parts[i].state.max, max, logit_scale) : 0.0f;
+      if (first + i >= count) continue;
+      const float factor = weight(parts[i].state.max, max, logit_scale);
       merged.state.sum += parts[i].state.sum * factor;
       FAR_UNROLL for (int c = 0; c < FAR_MERGE_CHANNELS; c++) merged.out[c] += parts[i].out[c] * factor;
     }

@@ -104,7 +104,7 @@ typedef struct far_hopper_tile {
   int keys;        /* Per step of the loop. */
   int stages;      /* Buffers of K, and of V. */
   int own_buffers; /* More than 1 fetches later tiles' own rows early. */
-  int step_ns;     /* By which the planner chooses a tile. */
+  int step_ns;     /* By which the planner chooses a forward tile; 0 where there is no choice. */
 } far_hopper_tile;
 
 typedef struct far_hopper_tile_set {

@@ -111,8 +111,8 @@ class Work {
     return far_seed_row(load_constant(args_.dropout_seed), load_constant(args_.dropout_seed + 1), output_index);
   }
 
-  // Up to `keys` rows of one head from `key`, which is below key_end; of each, `row_bytes` from `first_byte`.
-  // kAligned promises that `key` is a whole number of blocks past key_begin.
+  // Up to `keys` rows of one head from `key`, which is below key_end, or for a copy at most that; of each, `row_bytes`
+  // from `first_byte`. kAligned promises that `key` is a whole number of blocks past key_begin.
   template <bool kAligned = true>
   FAR_DEVICE auto key_rows(const far_kernel_tensor &tensor, int head, int key, int keys, int first_byte,
                            int row_bytes) const {

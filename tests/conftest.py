@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 
 import pytest
 
@@ -24,6 +25,13 @@ ON_REQUEST = {
     "install": ("install|wine", "real installations take minutes; run pytest -m install"),
     "slow": ("slow", "slow; run pytest -m slow, or set CI=true"),
 }
+
+
+def pytest_runtest_teardown():
+    # Parallel workers share a GPU too, and the full-size references would each keep many gigabytes of it.
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
 
 
 def pytest_runtest_setup(item):

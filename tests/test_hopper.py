@@ -7,6 +7,7 @@ import pytest
 import torch
 from c_api_cases import HOPPER_MULTIPROCESSORS, Gradients
 from cases import Case
+from sequence_cases import CacheCase
 from support import IS_HOPPER, kernels_run
 
 from build_tools.kernels import HALF_DTYPES, variants
@@ -30,7 +31,8 @@ _SHAPES = (
     Case("shared-padding", 150, 4000, 96, mask=("lowest_padding", "k")),
     Case("scores-around-the-fold", 190, 700, heads=2, softmax_scale=12.0),
 )
-CASES = (*c_api_cases.OTHER_SMALL, *c_api_cases.MEDIUM, *_SHAPES, *map(Gradients, _SHAPES[:6]))
+_HALF_EMPTY = CacheCase("mostly-empty-cache", 16, (700,), 128, heads=8, key_heads=2, spare=20000, causal=True)
+CASES = (_HALF_EMPTY, *c_api_cases.OTHER_SMALL, *c_api_cases.MEDIUM, *_SHAPES, *map(Gradients, _SHAPES[:6]))
 
 
 def is_plain(case):

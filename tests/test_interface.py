@@ -9,12 +9,13 @@ import pytest
 import torch
 from cases import Case
 from reference import Expected
-from support import kernels_run, needs_gpu, on_each_device
+from support import IS_HOPPER, kernels_run, needs_gpu, on_each_device
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_rocm
 from flash_attn_rocm import flash_attn_func
+from flash_attn_rocm._loop import shared_loop
 from flash_attn_rocm._options import Extras, Scoring
 
 ALL_OPTIONS = Case(
@@ -251,8 +252,15 @@ def test_work_is_queued_on_the_current_stream_without_waiting():
 @needs_gpu
 def test_gpu_memory_beyond_the_output_is_the_lse():
     q = torch.randn(1, 32768, 8, 128, dtype=torch.float16, device="cuda")
-    flash_attn_func(q[:, :1], q[:, :1], q[:, :1])  # The self-check has tensors of its own.
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    out, lse, _ = flash_attn_func(q, q, q, return_attn_probs=True)
-    assert torch.cuda.max_memory_allocated() - before == out.nbytes + lse.nbytes
+
+    def extra_bytes():
+        flash_attn_func(q[:, :1], q[:, :1], q[:, :1])  # The self-check has tensors of its own.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        out, lse, _ = flash_attn_func(q, q, q, return_attn_probs=True)
+        return torch.cuda.max_memory_allocated() - before - out.nbytes - lse.nbytes
+
+    with shared_loop():
+        assert extra_bytes() == 0
+    # Hopper's loop shares out its last round: at most two tiles of fp32 for each multiprocessor, whatever the length.
+    assert extra_bytes() <= IS_HOPPER * torch.cuda.get_device_properties(0).multi_processor_count * 2 * 128 * 130 * 4

@@ -4,7 +4,10 @@
 
 enum {
   MOST_PACKED_HEADS = FAR_BLOCK, /* A wave stores whole tokens. */
-  MOST_TILE_PIECES = 16,         /* One thread merges them, one after the other. */
+  /* One thread merges all of a tile's shares, so there are more than so many only if each has so many steps. */
+  FEW_SHARES = 16,
+  LONG_SHARE = 8,
+  LONG_SEQUENCE = 2048, /* Keys. */
   MOST_WORKGROUPS = 1 << 20,
   /* Measured: what a piece costs beyond its steps, and what the merge kernel does. */
   PIECE_NS = 600,
@@ -48,11 +51,21 @@ static bool has_many_rows(const far_forward_args *args) {
   return args->query_length * packed_heads(args) > FAR_DECODE_ROWS;
 }
 
-/* A few rows suit it too if each key head is one tile, and those about fill the GPU: then no merge need follow. */
+/* A few rows suit it if each key head is one tile, and those about fill the GPU: then no merge need follow. */
+static bool decodes_well(const far_forward_args *args, int64_t multiprocessors) {
+  return !args->query_offsets && packed_heads(args) == far_group(args) &&
+         args->batch * args->key_heads * 4 >= multiprocessors * 3;
+}
+
+/* Only the shared loop can split the keys of a packed batch, or split them as often as the caller says. */
+static bool needs_splits(const far_forward_args *args, int64_t multiprocessors) {
+  const bool leaves_idle = far_rows(far_query_extents(args)) * 3 < multiprocessors * FAR_CONSUMER_ROWS;
+  return args->splits > 1 || (args->query_offsets && leaves_idle && args->key_length >= LONG_SEQUENCE);
+}
+
 bool far_may_suit_hopper(const far_family *family, int multiprocessors, const far_forward_args *args) {
-  const bool fills = !args->query_offsets && packed_heads(args) == far_group(args) &&
-                     args->batch * args->key_heads * 4 >= multiprocessors * INT64_C(3);
-  return has_kernel(family, args, FAR_MAX_HOPPER_HEAD_SIZE) && args->splits <= 1 && (has_many_rows(args) || fills);
+  return has_kernel(family, args, FAR_MAX_HOPPER_HEAD_SIZE) && !needs_splits(args, multiprocessors) &&
+         (has_many_rows(args) || decodes_well(args, multiprocessors));
 }
 
 bool far_suits_hopper(const far_family *family, int multiprocessors, const far_forward_args *args) {
@@ -87,8 +100,8 @@ static size_t partial_bytes(int64_t rows, int head_size) {
 static void share_last_round(candidate *best, const far_geometry *geometry, int head_size, int multiprocessors,
                              int64_t rows, int64_t steps) {
   const int64_t whole = best->schedule.whole_tiles, shared = whole % multiprocessors;
-  const int64_t share =
-      FAR_LARGER(far_divide_up(shared * steps, multiprocessors), far_divide_up(steps, MOST_TILE_PIECES));
+  const int64_t least_share = far_smaller(far_divide_up(steps, FEW_SHARES), LONG_SHARE);
+  const int64_t share = FAR_LARGER(far_divide_up(shared * steps, multiprocessors), least_share);
   const int64_t workgroups = far_divide_up(shared * steps, share);
   const int64_t merged_bytes = (shared + workgroups) * (int64_t)partial_bytes(rows, head_size);
   const int64_t gain = (steps - share) * geometry->step_ns - PIECE_NS - MERGE_NS - merged_bytes / MERGED_BYTES_PER_NS;
@@ -127,8 +140,9 @@ static candidate schedule_for(const far_forward_args *args, const far_geometry *
     result.nanoseconds = FAR_LARGER(longest, mean * (double)busy_tiles / multiprocessors);
   } else {
     result.nanoseconds = longest * (double)far_divide_up(tiles, multiprocessors);
-    if (!args->query_offsets && args->splits == 0)
+    if (!args->query_offsets && args->splits == 0) {
       share_last_round(&result, geometry, head_size, multiprocessors, fullest_tile(args, geometry), steps);
+    }
   }
   return result;
 }

@@ -258,7 +258,8 @@ far_variant far_choose_hopper_variant(const far_forward_args *args) {
       .entries[FAR_MERGE] = {.threads = FAR_MERGE_THREADS},
   };
   for (int i = 0; i < FAR_MOST_CONSUMERS; i++) {
-    variant.entries[FAR_ROWS_64 + i] = hopper_geometry(variant.head_size, far_hopper_tiles[index].by_consumers[i], 1);
+    variant.entries[FAR_ROWS_64 + i] =
+        hopper_geometry(variant.head_size, far_hopper_own_tiles[index].by_consumers[i], 1);
   }
   return variant;
 }

@@ -173,7 +173,7 @@ FAR_API far_status far_forward_workspace(const far_device *device, const far_for
                                          far_error *error);
 
 /* Computes attention (CPU) or queues it on the stream (GPU), where long work is cut into launches of an estimated
- * quarter of a second at most. Bad arguments are refused before anything runs. */
+ * quarter of a second at most, except in Hopper's own loops. Bad arguments are refused before anything runs. */
 FAR_API far_status far_forward(far_device *device, const far_forward_args *args, far_error *error);
 
 /* ---- Backward pass ---- */

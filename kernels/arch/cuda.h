@@ -27,8 +27,9 @@ using Chunk = Vector<u32, 4>;
 constexpr u32 kWholeWave = 0xffffffff;
 constexpr bool kIsHopper = __CUDA_ARCH__ == 900;
 
-// The second is for values that differ between waves. Through its shuffle, the compiler knows that the lanes agree.
 FAR_DEVICE int uniform(int value) { return value; }
+
+// For a value that differs between waves. Through the shuffle, the compiler knows that the lanes agree.
 FAR_DEVICE int uniform_in_wave(int value) { return __shfl_sync(kWholeWave, value, 0); }
 
 FAR_DEVICE u32 block_index() { return blockIdx.x; }
@@ -44,12 +45,15 @@ FAR_DEVICE void release_next_kernel() {
 FAR_DEVICE void await_previous_kernel() {
   if constexpr (kIsHopper) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
-// Before such a wait. Its main gain is that the address is then worked out early too, and its arguments are read.
-FAR_DEVICE void prefetch(const void *address) {
-  if constexpr (kIsHopper) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
+
+// One waiting workgroup keeps the kernel from ending, and the last to start holds its place for the shortest time.
 FAR_DEVICE void outlast_previous_kernel() {
   if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
+}
+
+// For use before a wait. It also makes ptxas work the address out there, which it would put off until after.
+FAR_DEVICE void prefetch(const void *address) {
+  if constexpr (kIsHopper) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // ptxas schedules reads of shared memory well by itself.

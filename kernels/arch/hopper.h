@@ -201,8 +201,7 @@ FAR_DEVICE void await_products(Matrix::Block (&results)[kBlocks]) {
 #define FAR_SUMS_96 FAR_SUMS_80, FAR_SUMS(5)
 #define FAR_SUMS_128 FAR_SUMS_96, FAR_SUMS(6), FAR_SUMS(7)
 #define FAR_SUMS_160 FAR_SUMS_128, FAR_SUMS(8), FAR_SUMS(9)
-#define FAR_SUMS_176 FAR_SUMS_160, FAR_SUMS(10)
-#define FAR_SUMS_192 FAR_SUMS_176, FAR_SUMS(11)
+#define FAR_SUMS_192 FAR_SUMS_160, FAR_SUMS(10), FAR_SUMS(11)
 #define FAR_SUMS_256 FAR_SUMS_192, FAR_SUMS(12), FAR_SUMS(13), FAR_SUMS(14), FAR_SUMS(15)
 #define FAR_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FAR_NAMES_48 FAR_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -211,8 +210,7 @@ FAR_DEVICE void await_products(Matrix::Block (&results)[kBlocks]) {
 #define FAR_NAMES_96 FAR_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define FAR_NAMES_128 FAR_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define FAR_NAMES_160 FAR_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define FAR_NAMES_176 FAR_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
-#define FAR_NAMES_192 FAR_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define FAR_NAMES_192 FAR_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define FAR_NAMES_256 FAR_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
                                     ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
@@ -246,7 +244,6 @@ FAR_DEVICE void start_product(Matrix::Block (&sums)[kBlocks], u64 rows, Matrix::
   FAR_PRODUCT_OF_WIDTH(96, 48, 49, 50, 51, 52, 53, 54)
   FAR_PRODUCT_OF_WIDTH(128, 64, 65, 66, 67, 68, 69, 70)
   FAR_PRODUCT_OF_WIDTH(160, 80, 81, 82, 83, 84, 85, 86)
-  FAR_PRODUCT_OF_WIDTH(176, 88, 89, 90, 91, 92, 93, 94)
   FAR_PRODUCT_OF_WIDTH(192, 96, 97, 98, 99, 100, 101, 102)
   FAR_PRODUCT_OF_WIDTH(256, 128, 129, 130, 131, 132, 133, 134)
   static_assert(kBlocks == 0, "no text for this width");

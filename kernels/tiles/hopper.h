@@ -1,5 +1,5 @@
-/* Hopper's own loop. Measured. */
-FAR_TABLE far_hopper_tile_set far_hopper_tiles[] = {
+/* Hopper's own loops. Measured, but for the backward tiles at head sizes 32 and 96, which follow their neighbours. */
+FAR_TABLE far_hopper_tile_set far_hopper_own_tiles[] = {
     {.head_size = 32,
      .by_consumers = {{.consumers = 1, .keys = 128, .stages = 4, .own_buffers = 3, .step_ns = 850},
                       {.consumers = 2, .keys = 128, .stages = 4, .own_buffers = 3, .step_ns = 1100},
