@@ -9,7 +9,7 @@ import torch
 
 import flash_attn_rocm
 from flash_attn_rocm.__main__ import main
-from flash_attn_rocm._bench import chart
+from flash_attn_rocm._bench import chart, measure
 from flash_attn_rocm._bench import run as benchmark
 from flash_attn_rocm._bench.contenders import OURS, SHARED
 from flash_attn_rocm._bench.report import FASTEST, Outcome, Result, ratios_by_group
@@ -147,3 +147,25 @@ def test_a_shape_that_does_not_fit_is_skipped(run, monkeypatch):
     monkeypatch.setattr(Workload, "attn_mask", mock.Mock(side_effect=[torch.OutOfMemoryError, None]))
     report = run("causal", "decode")
     assert re.search("tiny-causal.*skipped: out of memory.*tiny-decode.*our kernels", report, re.DOTALL)
+
+
+@pytest.mark.parametrize(("host_seconds", "measured"), [(0.5, 3.0), (11.5, 3.0), (100.0, 71.0)])
+def test_a_slow_host_does_not_count_as_gpu_time(monkeypatch, host_seconds, measured):
+    clock = {"host": 0.0, "gpu": 0.0}  # The GPU's is when it will have done all that is queued.
+
+    def queue(seconds):
+        clock["gpu"] = max(clock.values()) + seconds
+        return clock["gpu"]
+
+    def launch():
+        clock["host"] += host_seconds
+        queue(3.0)
+
+    def event(**_):
+        made = mock.Mock(record=lambda: setattr(made, "time", queue(0.0)), query=lambda: made.time <= clock["host"])
+        made.synchronize = lambda: clock.update(host=made.time)
+        made.elapsed_time = lambda end: 1000 * (end.time - made.time)
+        return made
+
+    monkeypatch.setattr(torch.cuda, "Event", event)
+    assert measure._gpu_timer(launch, mock.Mock(sum=lambda: queue(1.0)))() == measured

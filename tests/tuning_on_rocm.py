@@ -87,7 +87,7 @@ def world(machine, monkeypatch, tmp_path):
     def fake_choice(*_, **__):
         return (world.backend if torch.backends.cuda.flash_sdp_enabled() else SDPBackend.MATH).value
 
-    def fake_timer(_stopwatch, call, _flushes):
+    def fake_timer(_stopwatch, call):
         with kernels_run() as ran:
             call()
         tilings = re.findall(r"_(t\d)_", " ".join([name for name in ran if "backward" in name] or ran))

@@ -19,6 +19,7 @@ Timer = Callable[[], float]  # Runs a call once, and returns its seconds.
 FLUSH_BYTES = 512 * 2**20  # Above any GPU's last-level cache.
 _ENOUGH_SECONDS = {"cuda": 0.4, "cpu": 1.5}  # A slow call is steady, and sits out once it has been timed for this long.
 _FEWEST_ROUNDS = 3
+_MOST_FLUSHES = 32  # A call that waits for the GPU outlasts any number.
 _HOST_CALLS = 100  # Few enough to fit in a GPU's queue.
 
 _failed_graphs: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point to them.
@@ -63,9 +64,9 @@ class Stopwatch:
         graph.replay()
         return _gpu_timer(graph.replay, self._flush), results
 
-    def eager_timer(self, call: Call, flushes: int) -> Timer:
-        """Spares a capture, which empties torch's allocator. The host's time passes while the GPU does `flushes`."""
-        return _cpu_timer(call) if self._flush is None else _gpu_timer(call, self._flush, flushes)
+    def eager_timer(self, call: Call) -> Timer:
+        """Spares a capture, which empties torch's allocator."""
+        return _cpu_timer(call) if self._flush is None else _gpu_timer(call, self._flush)
 
     def median_seconds(self, timers: Sequence[Timer], rounds: int) -> list[float]:
         """Times the calls round after round, so that drifting clocks treat all alike.
@@ -81,18 +82,27 @@ class Stopwatch:
         return [statistics.median(times) for times in samples]
 
 
-def _gpu_timer(launch: Callable[[], object], flush: torch.Tensor, flushes: int = 1) -> Timer:
-    """Launches from a cold cache, so that neither host time nor an earlier run's data counts."""
+def _gpu_timer(launch: Callable[[], object], flush: torch.Tensor) -> Timer:
+    """Launches while the GPU flushes its cache, so that neither host time nor an earlier run's data counts.
+
+    A launch that outlasts the flushes, as autograd's can, is timed again behind twice as many.
+    """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    flushes = 1
 
     def run() -> float:
-        for _ in range(flushes):
-            flush.sum()  # A read: zeroing would leave dirty lines for the timed call to write back.
-        start.record()
-        launch()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000
+        nonlocal flushes
+        while True:
+            for _ in range(flushes):
+                flush.sum()  # A read: zeroing would leave dirty lines for the timed call to write back.
+            start.record()
+            launch()
+            end.record()
+            host_was_late = start.query()
+            end.synchronize()
+            if not host_was_late or flushes >= _MOST_FLUSHES:
+                return float(start.elapsed_time(end)) / 1000
+            flushes *= 2
 
     return run
 

@@ -97,9 +97,8 @@ class Contest:
             if kernels is None or kernels in seen:  # A kernel that lacks a tiling runs the default.
                 del self._seconds[candidate]
             seen.append(kernels)
-        flushes = 5 if workload.backward else 1  # Each takes about 0.2 ms, and autograd keeps the host for longer.
         calls = [functools.partial(self._call, candidate, problem) for candidate in self._seconds]
-        timers = [self._stopwatch.eager_timer(call, flushes) for call in calls]
+        timers = [self._stopwatch.eager_timer(call) for call in calls]
         medians = self._stopwatch.median_seconds(timers, _ROUNDS if len(timers) > 1 else 1)
         for seconds, median in zip(self._seconds.values(), medians, strict=True):
             seconds.append(median)
