@@ -39,7 +39,8 @@ static const far_family cdna = {GCN,
 /* Residency and cache share were measured on Hopper. */
 #define NVIDIA                                                                                                \
   .platform = FAR_CUDA, .wave_size = 32, .tiles = far_nvidia_tiles, .alternatives = &far_nvidia_alternatives, \
-  .resident_waves = 8, .resident_decode_waves = 3, .decode_bytes = 48 * 1024, .cache_bytes = 16 * MIB
+  .resident_waves = 8, .resident_decode_waves = 3, .decode_bytes = 48 * 1024, .paged_decoders = 4,            \
+  .cache_bytes = 16 * MIB
 
 static const far_family nvidia = {NVIDIA, .wide_tiles = far_nvidia_wide_tiles,
                                   .backward_tiles = far_nvidia_backward_tiles, .matrix_gflops = 200,

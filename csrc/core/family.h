@@ -21,6 +21,7 @@ typedef struct far_family {
   int resident_waves;        /* How many waves fill one multiprocessor: of a large tile, */
   int resident_decode_waves; /* and of a decode tile. */
   int decode_bytes;      /* If not 0, as many decode tiles as have so much of K on its way at once, if that is more. */
+  int paged_decoders;    /* The fewest workgroups for paged decode, whose loads also wait for their page numbers. */
   long long cache_bytes; /* How much of K and V may be in use at once and stay in the last-level cache. */
 
   /* What one multiprocessor sustains at the least: about a quarter of its peak, which allows for a throttled clock. */

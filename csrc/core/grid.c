@@ -48,7 +48,7 @@ static int64_t choose_splits(const far_loop *loop, const far_forward_args *args,
   const far_geometry *geometry = &loop->variant->entries[loop->entry];
   const int64_t keys = far_visible_keys(args, geometry);
   const int64_t steps = far_divide_up(keys, geometry->keys);
-  const bool decode = loop->entry == FAR_DECODE || loop->entry == FAR_PAGED_DECODE;
+  const bool decode = far_is_decode_entry(loop->entry);
   const int64_t free_slots = (int64_t)loop->multiprocessors * geometry->resident / unsplit_blocks;
   const int64_t worthwhile = far_smaller(free_slots, keys / (decode ? LEAST_DECODE_KEYS : LEAST_SPLIT_KEYS));
   const int64_t countable =

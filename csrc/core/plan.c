@@ -66,9 +66,9 @@ static size_t tiling_workspace(const far_family *family, int multiprocessors, co
                                int tiling) {
   const far_variant variant = far_choose_variant(family, args, tiling);
   const bool decode = is_decode(&variant, args);
-  size_t most = 0; /* The paged kernels have the tiles of two of these. */
-  for (far_entry entry = FAR_PLAIN; entry <= FAR_DECODE; entry++) {
-    if (variant.entries[entry].threads == 0 || (entry == FAR_DECODE) != decode) continue;
+  size_t most = 0;
+  for (far_entry entry = FAR_PLAIN; entry <= FAR_PAGED_DECODE; entry++) {
+    if (variant.entries[entry].threads == 0 || far_is_decode_entry(entry) != decode) continue;
     const size_t bytes = make_plan(family, multiprocessors, args, &variant, entry).workspace_bytes;
     if (bytes > most) most = bytes;
   }

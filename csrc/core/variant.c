@@ -161,6 +161,8 @@ far_variant far_choose_variant(const far_family *family, const far_forward_args 
   if (variant.head_size <= FAR_MAX_PAGED_HEAD_SIZE && variant.index < FIRST_ALTERNATIVE) {
     variant.entries[FAR_PAGED] = variant.entries[FAR_GENERAL];
     variant.entries[FAR_PAGED_DECODE] = variant.entries[FAR_DECODE];
+    variant.entries[FAR_PAGED_DECODE].resident =
+        FAR_LARGER(variant.entries[FAR_DECODE].resident, family->paged_decoders);
   }
   variant.entries[FAR_MERGE] = (far_geometry){.threads = FAR_MERGE_THREADS};
   return variant;

@@ -28,6 +28,8 @@ typedef enum far_entry {
   FAR_ENTRY_COUNT,
 } far_entry;
 
+static inline bool far_is_decode_entry(far_entry entry) { return entry == FAR_DECODE || entry == FAR_PAGED_DECODE; }
+
 typedef struct far_geometry {
   int threads;      /* Per workgroup; 0 if the code object lacks this entry. */
   int rows, keys;   /* Per workgroup, and per step of its loop. */

@@ -63,6 +63,7 @@ _GRIDS = ("whole grid", "whole grid with splits", "sampled grid", "further launc
 KINDS = {
     "planner": (4000, _GRIDS),
     "hopper": (20000, [*_GRIDS, "tiles in turn", "claimed tiles", "shared tiles"]),
+    "decode": (600, ["whole grid with splits"]),
     "work": (250, ["forward", "backward", "append"]),
     "arguments": (8000, ["ran on a GPU", "refused on a GPU", "ran on the CPU", "refused on the CPU"]),
     "memory": (2, ["measured"]),

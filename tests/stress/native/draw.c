@@ -55,7 +55,7 @@ static void draw_cache(far_forward_args *args, bool paged) {
   args->appended_keys = magnitude(0, LEAST(args->key_length, FAR_MAX_EXTENT / args->batch / args->key_heads));
 }
 
-static void draw_pages(far_forward_args *args, bool on_gpu) {
+void draw_pages(far_forward_args *args, bool on_gpu) {
   args->block_table = WANTED;
   args->page_size = 16 * draw_count(1, on_gpu ? FAR_MAX_EXTENT / 16 : 16);
   args->block_table_stride = (args->key_length + args->page_size - 1) / args->page_size + between(0, 2);

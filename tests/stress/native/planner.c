@@ -230,3 +230,22 @@ void plan_a_plain_call(void) {
   args->tiling = 0;
   plan_and_check(gpu, drawn);
 }
+
+/* Few calls are split by how many workgroups fit, which is where a paged cache's plan and workspace differ. */
+void plan_a_decode_step(void) {
+  far_device_info gpu = draw_gpu();
+  gpu.multiprocessors = (int32_t)between(1, 150);
+  call drawn = {.pass = FORWARD, .forward = FAR_FORWARD_ARGS_INIT};
+  far_forward_args *args = &drawn.forward;
+  args->dtype = (int32_t)between(FAR_FLOAT16, FAR_FLOAT32);
+  args->batch = between(1, 4);
+  args->key_heads = between(1, 8);
+  args->query_heads = args->key_heads * between(1, 4);
+  args->query_length = 1;
+  args->key_length = between(1000, 40000);
+  args->head_size = args->value_head_size = PICK(64, 128, 256);
+  if (one_in(2)) draw_pages(args, true);
+  args->cache_entries = args->batch;
+  lay_out_call(&drawn, true);
+  plan_and_check(gpu, drawn);
+}

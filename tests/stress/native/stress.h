@@ -51,6 +51,7 @@ typedef struct call {
 /* A valid call: anywhere up to the limits for a GPU, and small for the CPU. Each of its pointers is NULL or WANTED. */
 call draw_call(bool on_gpu);
 void lay_out_call(call *drawn, bool on_gpu);
+void draw_pages(far_forward_args *args, bool on_gpu);
 
 /* ---- furnish.c ---- */
 
@@ -102,6 +103,7 @@ void check_schedule(const far_hopper_pass *pass, const far_geometry *geometry);
 
 void plan_a_call(void);          /* planner.c */
 void plan_a_plain_call(void);    /* planner.c */
+void plan_a_decode_step(void);   /* planner.c */
 void run_a_call(void);           /* calls.c */
 void damage_a_call(void);        /* calls.c */
 void lengthen_a_call(void);      /* calls.c */
