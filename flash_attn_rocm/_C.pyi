@@ -7,7 +7,8 @@ def leave_torch_threads() -> None:
 def open_gpu(index: int, target: str, multiprocessors: int, code_object_directory: bytes, /) -> None:
     """Let the ops run on torch's device `index`."""
 
-def forward_workspace(
+def workspace(
+    backward: bool,
     index: int,
     far_dtype: int,
     batch: int,
@@ -28,7 +29,7 @@ def forward_workspace(
     total_keys: int = 0,
     /,
 ) -> int:
-    """Return the bytes of workspace that a forward pass needs on an open GPU."""
+    """Return the bytes of workspace that a pass needs on an open GPU."""
 
 def direct_problem(
     q: int, k: int, v: int, softmax_scale: float, softcap: float, causal: bool, window_size: tuple[int, int], /

@@ -9,6 +9,7 @@ from flash_attn_rocm._forward import forward
 from flash_attn_rocm._layout import ABSENT, dense_or_absent, in_aligned_chunks, with_dense_channels
 from flash_attn_rocm._options import Extras, Scoring, batch_size, native_biases, native_extras
 from flash_attn_rocm._tuning import choices
+from flash_attn_rocm._workspace import new_workspace
 
 _backward_out = torch.ops.flash_attn_rocm.backward_out.default
 
@@ -38,7 +39,9 @@ def backward(
         stream = _devices.current_stream(index)
         if not uncounted:
             tiling = choices.tiling_for(run_both_passes, "backward", index, q, k, v, scoring, extras)
-        workspace = lse.new_empty(lse.numel())
+        workspace = new_workspace(
+            True, q, k, v, scoring.causal, scoring.window_left, scoring.window_right, extras, tiling
+        )
     else:
         threads = torch.get_num_threads()
 

@@ -44,6 +44,7 @@ class Probe(NamedTuple):
     packed: bool = False  # The tokens are two sequences.
     cached: bool = False  # Each entry has a length of its own.
     paged: bool = False
+    splits: int = 0
 
 
 # All but those that decode have more rows (queries times heads per key head) than any decode tile, which holds up to
@@ -66,6 +67,7 @@ PAGED_PROBES = (
 BACKWARD_PROBES = (
     Probe("plain backward", 99, 139, causal=True, packed=True),
     Probe("general backward", 67, 107, heads=4, key_heads=2, causal=True, every_option=True, dropout=True),
+    Probe("split backward and merge", 139, 37, splits=2),
 )
 APPEND_PROBES = (
     Probe("append", 3, 21, batch=2, causal=True, cached=True),
@@ -96,6 +98,7 @@ def _scoring(probe: Probe, site: Site) -> Scoring:
 
 def _extras(probe: Probe) -> Extras:
     extras = Extras(0.2, _integers(2**61 + 5, 2**40, dtype=torch.int64)) if probe.dropout else Extras()
+    extras = extras._replace(splits=probe.splits)
     if probe.packed:
         extras = extras._replace(query_offsets=_integers(0, 20, probe.queries), most_queries=probe.queries - 20)
         return extras._replace(key_offsets=_integers(0, 37, probe.keys), most_keys=probe.keys - 37)

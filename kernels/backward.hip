@@ -3,6 +3,7 @@
 
 #include "backward_loop.h"
 #include "deltas.h"
+#include "merge_gradients.h"
 
 namespace far {
 
@@ -18,6 +19,7 @@ using KeysPlain = BackwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.keys_plain, M
 FAR_ENTRY(backward, deltas, FAR_ROW_KERNEL_THREADS, far_backward_kernel_args) { find_deltas<kBuiltDtype>(args); }
 FAR_LOOP_ENTRY(backward, queries_plain, BackwardLoop, QueriesPlain)
 FAR_LOOP_ENTRY(backward, keys_plain, BackwardLoop, KeysPlain)
+FAR_ENTRY(backward, merge, FAR_MERGE_THREADS, far_backward_kernel_args) { merge_gradients<kBuiltDtype>(args); }
 
 #ifndef FAR_TILING
 using QueriesGeneral = BackwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.queries_general, Mode::general, false>;

@@ -208,6 +208,14 @@ class BackwardLoop {
       const float scale = derivatives_.gradient_scale(which) * sums.unit(q, r);
       const int index = fresh(wave_.row_index(q, r));
       const int columns = work_.has_row(index) ? channels(which) - first_channel() : 0;
+      if (S::kTransposed && args_.problem.splits > 1) {
+        float *row = partial_gradient(args_.problem, work_.row(index).output_index(args_.problem), work_.split, which);
+        // Each block as a row of its own, or LLVM holds the lane's channel in each through the loop.
+        FAR_UNROLL for (int c = 0; c < S::kSumBlocks; c++) {
+          store_floats(row + c * FAR_BLOCK, 0, sums.blocks[q][c], r, columns - c * FAR_BLOCK, scale);
+        }
+        return;
+      }
       char *row = work_.row(index).in(gradient) + first_channel() * kHalfBytes;
       FAR_UNROLL for (int c = 0; c < S::kSumBlocks; c++) {
         Matrix::store_row(row + c * FAR_BLOCK * kHalfBytes, sums.blocks[q][c], r, columns - c * FAR_BLOCK,

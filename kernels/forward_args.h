@@ -82,7 +82,8 @@ typedef struct far_forward_kernel_args {
 
 /* The gradients of the rows of problem.q. Those of K and V come from the transposed problem, in which keys and queries
  * have traded places: its q is K, its k is Q and its v is the output's gradient, with lengths, windows and mask strides
- * to match. Its LSE is still one for each true query. */
+ * to match. Its LSE is still one for each true query. It alone may be split; a row of its partial_out then has the
+ * channels of both gradients, already scaled, and there are no partial_states. */
 typedef struct far_backward_kernel_args {
   far_forward_kernel_args problem;
   far_kernel_tensor partner;      /* Meets problem.v as problem.q meets problem.k: the output's gradient, or V. */

@@ -2,6 +2,7 @@
 #include "entry.h"
 
 #include "deltas.h"
+#include "merge_gradients.h"
 #include "vector_backward_loop.h"
 
 namespace far {
@@ -13,5 +14,6 @@ using Keys = VectorShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.keys, Mode::general,
 FAR_ENTRY(vector_backward, deltas, FAR_ROW_KERNEL_THREADS, far_backward_kernel_args) { find_deltas<kBuiltDtype>(args); }
 FAR_LOOP_ENTRY(vector_backward, queries_general, VectorBackwardLoop, Queries)
 FAR_LOOP_ENTRY(vector_backward, keys_general, VectorBackwardLoop, Keys)
+FAR_ENTRY(vector_backward, merge, FAR_MERGE_THREADS, far_backward_kernel_args) { merge_gradients<kBuiltDtype>(args); }
 
 }  // namespace far

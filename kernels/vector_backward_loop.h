@@ -80,8 +80,14 @@ class VectorBackwardLoop {
     thread_.for_each_row([&](int r) {
       const int index = fresh(S::row_index(r));
       if (!work_.has_row(index)) return;
-      store_thread_row<S, S::kDtype>(work_.row(index).in(args_.gradients[which]), channels(which), sums_[which][r],
-                                     derivatives_.gradient_scale(which));
+      const Row row = work_.row(index);
+      const float scale = derivatives_.gradient_scale(which);
+      if (S::kTransposed && args_.problem.splits > 1) {
+        float *partial = partial_gradient(args_.problem, row.output_index(args_.problem), work_.split, which);
+        store_thread_row<S, Dtype::fp32>(partial, channels(which), sums_[which][r], scale);
+      } else {
+        store_thread_row<S, S::kDtype>(row.in(args_.gradients[which]), channels(which), sums_[which][r], scale);
+      }
     });
   }
 

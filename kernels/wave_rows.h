@@ -128,13 +128,7 @@ class WaveRows : public WaveScores<S> {
 
   FAR_DEVICE void store_partial(int q, int r, float *destination, int channels) {
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
-      FAR_UNROLL for (int e = 0; e < kLaneElements; e += 2) {
-        const int lane_channel = S::first_channel(c) + Matrix::first_column();
-        // Head sizes are whole chunks, so testing the chunk lets neighbouring stores merge.
-        if (Matrix::lane_row(e) == r && lane_channel + Matrix::column(e) / kChunk * kChunk < channels) {
-          store_as(destination + lane_channel + Matrix::column(e), Vector<float, 2>{out[q][c][e], out[q][c][e + 1]});
-        }
-      }
+      store_floats(destination, S::first_channel(c), out[q][c], r, channels, 1.0f);
     }
   }
 

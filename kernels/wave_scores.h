@@ -32,6 +32,17 @@ FAR_DEVICE void finish_product([[maybe_unused]] Matrix::Block (&blocks)[kOuter][
   }
 }
 
+// Writes lane row r of the block that starts at `channel`, times `factor`, into a row of `channels` floats.
+FAR_DEVICE void store_floats(float *row, int channel, const Matrix::Block &block, int r, int channels, float factor) {
+  FAR_UNROLL for (int e = 0; e < kLaneElements; e += 2) {
+    const int lane_channel = channel + Matrix::first_column();
+    // Head sizes are whole chunks, so testing the chunk lets neighbouring stores merge.
+    if (Matrix::lane_row(e) == r && lane_channel + Matrix::column(e) / kChunk * kChunk < channels) {
+      store_as(row + lane_channel + Matrix::column(e), Vector<float, 2>{block[e] * factor, block[e + 1] * factor});
+    }
+  }
+}
+
 // S gives the wave's kQueryBlocks and kKeyBlocks, and first_row(), its place in the workgroup's tile.
 template <class S>
 class WaveScores {

@@ -32,6 +32,12 @@ struct Row {
   }
 };
 
+// Where one split of a transposed problem leaves its part of a row's gradient `which`; see far_backward_kernel_args.
+FAR_DEVICE float *partial_gradient(const far_forward_kernel_args &args, u32 output_index, u32 split, int which) {
+  const u32 channels = args.head_size + args.value_head_size;
+  return args.partial_out + ((output_index * args.splits + split) * channels + which * args.head_size);
+}
+
 // A byte offset within one step's keys. The planner sends strides too large for 32 bits to a general kernel.
 template <Mode kMode>
 struct StepOffset {
@@ -51,8 +57,8 @@ class Work {
   Sequence sequence;
   int key_begin, key_end;  // The keys to visit; possibly none.
 
-  FAR_DEVICE Work(const far_forward_kernel_args &args, u32 block) : args_(args) {
-    place(block);
+  FAR_DEVICE Work(const far_forward_kernel_args &args, u32 block, bool splits_together = false) : args_(args) {
+    place(block, splits_together);
 
     const int first_position = position(row(0));
     const int last_position = position(row(S::kRows - 1));
@@ -129,8 +135,9 @@ class Work {
 
  private:
   // Launch order, slowest first: section of key heads, split, row tile, head within the section. A section's K and V
-  // stay in cache. Row tiles run in the order that starts the longest first under a causal mask.
-  FAR_DEVICE void place(u32 block) {
+  // stay in cache. Row tiles run in the order that starts the longest first under a causal mask. With `splits_together`
+  // the row tile is slower than the split, which keeps that order where the splits take more than one round.
+  FAR_DEVICE void place(u32 block, bool splits_together) {
     const u32 row_tiles = args_.row_tiles;
     const u32 key_heads = args_.key_heads;
     const u32 section_blocks = args_.heads_per_section * row_tiles * args_.splits;
@@ -140,9 +147,10 @@ class Work {
     const u32 piece = block % section_blocks / heads;
     batch = uniform(head / key_heads);
     key_head = uniform(head % key_heads);
-    split = uniform(piece / row_tiles);
+    split = uniform(splits_together ? piece % args_.splits : piece / row_tiles);
 
-    u32 tile = uniform(S::kTransposed ? piece % row_tiles : row_tiles - 1 - piece % row_tiles);
+    const u32 rank = splits_together ? piece / args_.splits : piece % row_tiles;
+    u32 tile = uniform(S::kTransposed ? rank : row_tiles - 1 - rank);
     Sequence found = {batch, 0, args_.query_length, batch, 0, args_.key_length};
     if constexpr (S::kMode != Mode::key_mask) {  // A mask excludes lengths of their own.
       found = args_.sequences.query_offsets ? packed_sequence<S::kRows>(args_, tile) : batched_sequence(args_, batch);

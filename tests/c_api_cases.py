@@ -17,9 +17,10 @@ class Gradients:
     """Stands for a case's backward pass wherever a case stands for its forward pass."""
 
     case: cases.Case
+    splits: int = 0  # Of dK's loop, which the planner would not split in so small a problem.
 
     def __str__(self):
-        return f"gradients-{self.case}"
+        return f"gradients-in-{self.splits}-{self.case}" if self.splits else f"gradients-{self.case}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +51,16 @@ class _FaintCase(cases.Case):
 FAINT_GRADIENTS = Gradients(_FaintCase("faint", 40, 1024, 32))
 
 
-def _gradients(*dense, packed):
-    return tuple(map(Gradients, (*dense, *differentiable(packed))))
+def _gradients(*dense, packed, splits=0):
+    return tuple(Gradients(case, splits) for case in (*dense, *differentiable(packed)))
+
+
+def _split_gradients(size):
+    """Two splits of even the longest step, the second ragged."""
+    return Gradients(cases.Case(f"backward-d{size}", 131, 19, size), splits=2)
+
+
+_PACKED_FAULTS = [case for case in sequence_cases.FAULTS if not isinstance(case, CacheCase)]
 
 
 # What every_kernel() leaves out.
@@ -59,6 +68,7 @@ OTHER_SMALL = (
     *(*cases.OTHER_SMALL, *cases.SMALL_DROPOUT, *sequence_cases.SMALL_PACKED, *sequence_cases.OTHER_SMALL_CACHES),
     *_gradients(*cases.OTHER_SMALL_GRADIENTS, packed=sequence_cases.SMALL_PACKED),
     FAINT_GRADIENTS,
+    *_gradients(packed=[case for case in sequence_cases.SMALL_PACKED if case.dropout_p or any(case.spare)], splits=3),
 )
 MEDIUM = (
     *(*cases.MEDIUM, *cases.MEDIUM_DROPOUT, *sequence_cases.MEDIUM_PACKED, *sequence_cases.MEDIUM_CACHES),
@@ -68,10 +78,7 @@ FULL = (
     *(*cases.FULL, *cases.FULL_DROPOUT, *sequence_cases.FULL_PACKED, *sequence_cases.FULL_CACHES),
     *_gradients(*cases.FULL_GRADIENTS, packed=sequence_cases.FULL_PACKED),
 )
-FAULTS = (
-    *sequence_cases.FAULTS,
-    *_gradients(packed=[case for case in sequence_cases.FAULTS if not isinstance(case, CacheCase)]),
-)
+FAULTS = (*sequence_cases.FAULTS, *_gradients(packed=_PACKED_FAULTS), *_gradients(packed=_PACKED_FAULTS, splits=2))
 NAMED = {str(case): case for case in OTHER_SMALL}
 
 
@@ -87,7 +94,7 @@ def every_kernel(source, size):
     if source == "hopper_backward":
         return (Gradients(cases.Case(f"hopper-backward-d{size}", 331, 339, size, heads=2, key_heads=1)),)
     if source.endswith("backward"):
-        return tuple(map(Gradients, cases.every_backward_kernel(size)))
+        return (*map(Gradients, cases.every_backward_kernel(size)), _split_gradients(size))
     paged = sequence_cases.every_paged_kernel(size) if size <= cases.PADDED_HEAD_SIZES[-1] else ()
     return (*cases.every_kernel(size), *paged)
 
@@ -95,7 +102,7 @@ def every_kernel(source, size):
 def _every_alternative_kernel(base, size):
     """The first case passes the end of the largest tile, with rows that see no key."""
     if base == "backward":
-        return [Gradients(cases.Case(f"backward-tiles-d{size}", 139, 135, size, causal=True))]
+        return [Gradients(cases.Case(f"backward-tiles-d{size}", 139, 135, size, causal=True)), _split_gradients(size)]
     tiles = cases.Case(f"tiles-d{size}", 135, 131, size, heads=2, key_heads=1, causal=True)
     if base == "vector":
         return [tiles, cases.Case(f"split-d{size}", 33, 1030, 8, value_head_size=size, softcap=3.0)]
@@ -124,7 +131,7 @@ def of_source(kernels, source):
 
 def with_head_size(case, size):
     if isinstance(case, Gradients):
-        return Gradients(with_head_size(case.case, size))
+        return Gradients(with_head_size(case.case, size), case.splits)
     return dataclasses.replace(case, head_size=size)
 
 
@@ -147,10 +154,12 @@ def run(device, memory, case, dtype):
     """Return (out, lse), with the caches after them if the case has any, or (dq, dk, dv). `dtype` is a name."""
     where = (c_api.DTYPE_NAMED[dtype], memory.torch_device)
     case, tiling = _untiled(case)
-    backward, case = isinstance(case, Gradients), forward_of(case)
+    backward, case = case if isinstance(case, Gradients) else None, forward_of(case)
     tensors, options = case.inputs(*where) if isinstance(case, CacheCase) else _shared_inputs(case, *where)
     if tiling:
         options = options | {"tiling": tiling}
+    if backward and backward.splits:
+        options = options | {"num_splits": backward.splits}
     inputs = tensors[:1] if isinstance(case, CacheCase) else tensors
     before = tuple(x.clone() for x in inputs)
     if backward:

@@ -365,7 +365,10 @@ OTHER_SMALL_GRADIENTS = (
     Case("lse-gradient", 70, 90, batch=2, heads=4, key_heads=2, lse_gradient=True),
     Case("lse-gradient-empty-rows", 140, 70, 32, causal=True, lse_gradient=True),
     Case("lse-gradient-every-option", 70, 90, 32, softcap=4.0, alibi="shared", dropout_p=0.17, lse_gradient=True),
+    # The planner splits dK's loop in these three.
     Case("many-queries-few-keys", 700, 9, 32, heads=2, key_heads=1),
+    Case("one-key-head-causal", 131, 131, 32, heads=16, key_heads=1, causal=True),
+    Case("few-keys-every-option", 1030, 21, 24, 2, value_head_size=32, softcap=4.0, alibi="shared", dropout_p=0.17),
 )
 SMALL_GRADIENTS = (
     *(case for size in PADDED_HEAD_SIZES for case in every_backward_kernel(size)),

@@ -21,7 +21,7 @@ pytestmark = on_nvidia.needed
 
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
 _SHARED_ENTRIES = ("general", "decode", "paged", "paged_decode", "merge")
-_BACKWARD_ENTRIES = ("deltas", "queries_general", "keys_general")
+_BACKWARD_ENTRIES = ("deltas", "queries_general", "keys_general", "merge")
 KINDS = {
     *(f"forward_{entry}" for entry in ("plain", "key_mask", *_SHARED_ENTRIES)),
     *(f"wide_{entry}" for entry in ("plain", "general", "merge")),

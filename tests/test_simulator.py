@@ -90,6 +90,15 @@ def test_accuracy(hip, device, site, case):
     c_api_cases.run_and_check(device, Mirror(hip), case, site.dtype)
 
 
+@pytest.mark.parametrize("name", ["many-queries-few-keys", "one-key-head-causal", "few-keys-every-option"])
+@pytest.mark.parametrize(("multiprocessors", "splits"), [(48, True), (1, False)])
+def test_dk_is_split_only_on_a_gpu_that_it_would_not_fill(hip, name, multiprocessors, splits):
+    case = dataclasses.replace(NAMED[f"gradients-{name}"].case, batch=2)
+    with hip.open_target("gfx1201", multiprocessors) as device, hip.launches(lambda _: 0) as launches:
+        c_api_cases.run(device, Mirror(hip), Gradients(case), "bf16")
+    assert any("backward_merge" in launch.kernel for launch in launches) == splits
+
+
 @pytest.mark.parametrize("case", [NAMED["sink"], c_api_cases.FAINT_GRADIENTS], ids=str)
 def test_small_weights_survive_gfx90a(hip, case):
     with hip.open_target("gfx90a") as device:
@@ -99,6 +108,7 @@ def test_small_weights_survive_gfx90a(hip, case):
 _ORDERED = (
     *(NAMED[name] for name in ("mask-keys-per-head", "split-decode-many", "paged-chunk-general")),
     Gradients(Case("order-plain", 35, 139, 32, heads=4, key_heads=1, causal=True)),
+    Gradients(Case("order-split", 139, 35, 32), splits=3),
     Gradients(PackedCase("order-general", (40, 9), (70, 5), 32, softcap=4.0, alibi="shared", dropout_p=0.17)),
 )
 

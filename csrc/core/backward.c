@@ -1,4 +1,5 @@
 /* The backward pass: validate, plan, launch. */
+#include "core/backward_plan.h"
 #include "core/error.h"
 #include "core/launch.h"
 #include "core/validate.h"
@@ -11,7 +12,7 @@ static far_status read_problem(const far_device *device, const far_backward_args
   FAR_TRY(far_read_struct(ours, sizeof *ours, theirs, FAR_SIZE_THROUGH(far_backward_args, v_gradient), "args", error));
   FAR_TRY(far_read_problem(forward, ours->forward, device->gpu != NULL, error));
   ours->forward = forward;
-  return FAR_OK;
+  return far_validate_backward_sizes(forward, error);
 }
 
 far_status far_backward_workspace(const far_device *device, const far_backward_args *args, size_t *bytes,
@@ -20,7 +21,7 @@ far_status far_backward_workspace(const far_device *device, const far_backward_a
   far_forward_args forward;
   FAR_TRY(read_problem(device, args, &problem, &forward, error));
   if (!bytes) return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "bytes is NULL");
-  *bytes = device->gpu ? far_plan_backward_workspace(&forward) : 0;
+  *bytes = device->gpu ? far_plan_backward_workspace(device->family, device->multiprocessors, &problem) : 0;
   return FAR_OK;
 }
 
@@ -30,6 +31,7 @@ static far_status backward_on_gpu(far_device *device, const far_backward_args *a
       {FAR_DELTAS, plan.delta_grid, &plan.queries.kernel_args.problem},
       {plan.queries.entry, plan.queries.grid, &plan.queries.kernel_args.problem},
       {plan.keys.entry, plan.keys.grid, &plan.keys.kernel_args.problem},
+      {FAR_MERGE, plan.merge_grid, &plan.keys.kernel_args.problem},
   };
   far_hopper_backward_plan hopper;
   if (far_suits_hopper_backward(device->family, args)) {
@@ -37,9 +39,10 @@ static far_status backward_on_gpu(far_device *device, const far_backward_args *a
     FAR_TRY(far_stage_hopper_pass(device, &hopper.queries, &stages[1], error));
     FAR_TRY(far_stage_hopper_pass(device, &hopper.keys, &stages[2], error));
     plan.variant = hopper.variant;
+    stages[3].grid = (far_grid){0};
   }
-  return far_launch_stages(device, &plan.variant, stages, 3, args->forward, far_plan_backward_workspace(args->forward),
-                           error);
+  const size_t workspace_bytes = far_plan_backward_workspace(device->family, device->multiprocessors, args);
+  return far_launch_stages(device, &plan.variant, stages, 4, args->forward, workspace_bytes, error);
 }
 
 far_status far_backward(far_device *device, const far_backward_args *args, far_error *error) {

@@ -43,16 +43,34 @@ int64_t far_visible_keys(const far_forward_args *args, const far_geometry *geome
   return far_smaller(args->key_length, args->window_left + args->window_right + tile_tokens);
 }
 
-/* Splits the keys only while all workgroups still run at once, unless the caller has chosen. */
+/* Splits the keys only while all workgroups still run at once. */
+static int64_t forward_splits(const far_loop *loop, int64_t keys, int64_t unsplit_blocks) {
+  const int64_t slots = (int64_t)loop->multiprocessors * loop->variant->entries[loop->entry].resident;
+  const int64_t least_keys = far_is_decode_entry(loop->entry) ? LEAST_DECODE_KEYS : LEAST_SPLIT_KEYS;
+  return far_smaller(slots / unsplit_blocks, keys / least_keys);
+}
+
+/* An estimate that has not been timed. Equal tiles are split only to occupy idle multiprocessors. Under a causal mask
+ * tiles taper to nothing, so the mean is half the longest, and it takes two rounds of them for all to end together. */
+static int64_t gradient_splits(const far_loop *loop, const far_forward_args *args, int64_t keys,
+                               int64_t unsplit_blocks) {
+  const int64_t long_enough = keys * loop->passing_heads / LEAST_SPLIT_KEYS;
+  const bool tapers = args->window_left == 0 && args->key_length >= args->query_length;
+  if (!tapers) return far_smaller(loop->multiprocessors / unsplit_blocks, long_enough);
+  const int64_t slots = (int64_t)loop->multiprocessors * loop->variant->entries[loop->entry].resident;
+  return far_smaller(far_divide_up(2 * slots, unsplit_blocks), long_enough / 2);
+}
+
+/* The caller's choice, if there is one, within what the kernels can count in 32 bits. */
 static int64_t choose_splits(const far_loop *loop, const far_forward_args *args, int64_t unsplit_blocks) {
   const far_geometry *geometry = &loop->variant->entries[loop->entry];
   const int64_t keys = far_visible_keys(args, geometry);
   const int64_t steps = far_divide_up(keys, geometry->keys);
-  const bool decode = far_is_decode_entry(loop->entry);
-  const int64_t free_slots = (int64_t)loop->multiprocessors * geometry->resident / unsplit_blocks;
-  const int64_t worthwhile = far_smaller(free_slots, keys / (decode ? LEAST_DECODE_KEYS : LEAST_SPLIT_KEYS));
+  const bool gradients = loop->entry == FAR_KEYS_PLAIN || loop->entry == FAR_KEYS_GENERAL;
+  const int64_t worthwhile =
+      gradients ? gradient_splits(loop, args, keys, unsplit_blocks) : forward_splits(loop, keys, unsplit_blocks);
   const int64_t countable =
-      UINT32_MAX / (far_rows(far_query_extents(args)) * args->value_head_size + 3 * unsplit_blocks);
+      UINT32_MAX / (far_rows(far_query_extents(args)) * loop->partial_channels + 3 * unsplit_blocks);
   const int64_t splits =
       far_clamp(args->splits ? args->splits : worthwhile, 1, far_smaller(far_smaller(steps, countable), MOST_SPLITS));
   return splits == 1
@@ -85,8 +103,8 @@ static uint32_t choose_launch_size(const far_loop *loop, const far_forward_args 
   const int64_t steps = far_divide_up(far_divide_up(far_visible_keys(args, geometry), geometry->keys), splits);
   const int64_t channels = variant->head_size + far_clamp(args->head_size, variant->head_size, INT32_MAX);
   const int64_t product_flops = (steps + 1) * geometry->keys * geometry->rows * channels; /* One step for set-up. */
-  int64_t per_multiprocessor =
-      variant->gflops * INT64_C(1000000000) / LAUNCHES_PER_SECOND / product_flops / loop->products;
+  int64_t per_multiprocessor = variant->gflops * INT64_C(1000000000) / LAUNCHES_PER_SECOND / product_flops /
+                               (loop->products * loop->passing_heads);
   if (per_multiprocessor > geometry->resident) per_multiprocessor -= per_multiprocessor % geometry->resident;
   return (uint32_t)far_clamp(per_multiprocessor * loop->multiprocessors, loop->multiprocessors, largest_grid(geometry));
 }
@@ -96,7 +114,7 @@ far_grid far_plan_loop(const far_loop *loop, const far_forward_args *args, far_f
   const int64_t row_tiles = far_row_tiles(args, geometry);
   const int64_t heads = far_query_extents(args).batch * args->key_heads;
   const int64_t busy_tiles = args->query_offsets ? row_tiles - 2 : row_tiles;
-  const int64_t splits = loop->may_split ? choose_splits(loop, args, heads * busy_tiles) : 1;
+  const int64_t splits = loop->partial_channels ? choose_splits(loop, args, heads * busy_tiles) : 1;
   kernel_args->row_tiles = (int)row_tiles;
   kernel_args->splits = (int)splits;
   kernel_args->heads_per_section = (int)far_choose_section(loop->family, args, row_tiles);

@@ -23,8 +23,9 @@ typedef struct far_loop {
   int multiprocessors;
   const far_variant *variant;
   far_entry entry;
-  bool may_split;
-  int64_t products; /* Of a row with all the keys that it sees: two in the forward pass. */
+  int64_t partial_channels; /* Of a row in one split's results; 0 if the loop is never split. */
+  int64_t passing_heads;    /* See far_backward_kernel_args; 1 in the forward pass. */
+  int64_t products;         /* Of a row with one head's keys: two in the forward pass. */
 } far_loop;
 
 /* Also fills the grid's part of `kernel_args`. */

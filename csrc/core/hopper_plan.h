@@ -2,7 +2,7 @@
 #ifndef FAR_CORE_HOPPER_PLAN_H
 #define FAR_CORE_HOPPER_PLAN_H
 
-#include "core/plan.h"
+#include "core/backward_plan.h"
 #include "hopper_args.h"
 
 typedef struct far_hopper_pass {

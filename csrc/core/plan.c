@@ -43,7 +43,9 @@ static void plan_merge(far_plan *plan, const far_forward_args *args) {
 static far_plan make_plan(const far_family *family, int multiprocessors, const far_forward_args *args,
                           const far_variant *variant, far_entry entry) {
   far_plan plan = {.variant = *variant, .entry = entry, .kernel_args = far_describe_problem(args, entry == FAR_PLAIN)};
-  const far_loop loop = {family, multiprocessors, variant, entry, .may_split = true, .products = 2};
+  const far_loop loop = {
+      family,       multiprocessors, variant, entry, .partial_channels = args->value_head_size, .passing_heads = 1,
+      .products = 2};
   plan.grid = far_plan_loop(&loop, args, &plan.kernel_args);
   if (plan.kernel_args.splits > 1) plan_merge(&plan, args);
   return plan;
@@ -79,84 +81,6 @@ size_t far_plan_workspace(const far_family *family, int multiprocessors, const f
   const size_t usual = tiling_workspace(family, multiprocessors, args, 0);
   const size_t wanted = args->tiling > 0 ? tiling_workspace(family, multiprocessors, args, (int)args->tiling) : 0;
   return FAR_LARGER(usual, wanted);
-}
-
-/* ---- Backward ---- */
-
-#define TRADE(type, a, b) \
-  do {                    \
-    type was_a = (a);     \
-    (a) = (b);            \
-    (b) = was_a;          \
-  } while (0)
-
-far_forward_args far_transposed(const far_backward_args *args) {
-  far_forward_args problem = *args->forward;
-  problem.query_heads = problem.key_heads;
-  problem.v = args->out_gradient;
-  TRADE(far_tensor, problem.q, problem.k);
-  TRADE(int64_t, problem.query_length, problem.key_length);
-  TRADE(int64_t, problem.total_queries, problem.total_keys);
-  TRADE(const int32_t *, problem.query_offsets, problem.key_offsets);
-  TRADE(int64_t, problem.window_left, problem.window_right);
-  TRADE(int64_t, problem.mask.query_stride, problem.mask.key_stride);
-  return problem;
-}
-
-/* `loop` names the plain entry, which the general one follows. */
-static void plan_gradients(far_backward_pass *pass, far_loop loop, const far_forward_args *problem) {
-  const bool plain = far_suits_plain_kernel(&loop.variant->entries[loop.entry], problem);
-  pass->entry = loop.entry = plain ? loop.entry : (far_entry)(loop.entry + 1);
-  pass->kernel_args.problem = far_describe_problem(problem, plain);
-  if (far_rows(far_query_extents(problem)) > 0) pass->grid = far_plan_loop(&loop, problem, &pass->kernel_args.problem);
-}
-
-size_t far_plan_backward_workspace(const far_forward_args *args) {
-  return (size_t)far_rows(far_query_extents(args)) * sizeof(float);
-}
-
-/* An alternative tiling has the plain kernels alone, and serves only if both suit. */
-static far_variant backward_variant_for(const far_family *family, const far_forward_args *queries,
-                                        const far_forward_args *keys) {
-  const far_variant wanted = far_choose_backward_variant(family, queries, (int)queries->tiling);
-  const bool serves = queries->tiling <= 0 || (far_suits_plain_kernel(&wanted.entries[FAR_QUERIES_PLAIN], queries) &&
-                                               far_suits_plain_kernel(&wanted.entries[FAR_KEYS_PLAIN], keys));
-  return serves ? wanted : far_choose_backward_variant(family, queries, 0);
-}
-
-far_backward_plan far_plan_backward(const far_family *family, int multiprocessors, const far_backward_args *args) {
-  const far_forward_args *forward = args->forward;
-  const int32_t dtype = forward->dtype;
-  const int64_t group = far_group(forward);
-  const far_forward_args keys = far_transposed(args);
-  far_backward_plan plan = {
-      .variant = backward_variant_for(family, forward, &keys),
-      .queries.kernel_args =
-          {
-              .partner = far_describe_tensor(&args->out_gradient, dtype),
-              .gradients = {far_describe_tensor(&args->q_gradient, dtype)},
-              .lse_gradient = args->lse_gradient,
-              .deltas = forward->workspace,
-              .passing_heads = 1,
-              .softmax_scale = forward->softmax_scale,
-          },
-      .keys.kernel_args =
-          {
-              .partner = far_describe_tensor(&forward->v, dtype),
-              .gradients = {far_describe_tensor(&args->k_gradient, dtype),
-                            far_describe_tensor(&args->v_gradient, dtype)},
-              .deltas = forward->workspace,
-              .passing_heads = (int)group,
-              .softmax_scale = forward->softmax_scale,
-          },
-  };
-  plan.delta_grid = far_plan_items(far_rows(far_query_extents(forward)), FAR_ROW_KERNEL_THREADS / FAR_DELTA_LANES,
-                                   &plan.variant.entries[FAR_DELTAS]);
-  plan_gradients(&plan.queries, (far_loop){family, multiprocessors, &plan.variant, FAR_QUERIES_PLAIN, .products = 3},
-                 forward);
-  plan_gradients(&plan.keys, (far_loop){family, multiprocessors, &plan.variant, FAR_KEYS_PLAIN, .products = 4 * group},
-                 &keys);
-  return plan;
 }
 
 /* ---- Append ---- */

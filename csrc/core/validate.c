@@ -147,3 +147,13 @@ far_status far_read_problem(far_forward_args *args, const far_forward_args *thei
   if (args->threads == 0) args->threads = 1;
   return FAR_OK;
 }
+
+far_status far_validate_backward_sizes(const far_forward_args *args, far_error *error) {
+  FAR_TRY(far_check_range("for gradients, head_size", args->head_size, 1, FAR_MAX_BACKWARD_HEAD_SIZE, error));
+  FAR_TRY(
+      far_check_range("for gradients, value_head_size", args->value_head_size, 1, FAR_MAX_BACKWARD_HEAD_SIZE, error));
+  if (args->key_starts || args->key_lengths || args->key_batches || args->block_table) {
+    return INVALID("k and v are a KV cache, which has no gradient");
+  }
+  return far_check_range("for gradients, the rows of k", far_rows(far_key_extents(args)), 0, 2 * FAR_MAX_EXTENT, error);
+}

@@ -17,6 +17,9 @@ far_status far_read_struct(void *ours, size_t our_size, const void *theirs, size
  * of length 1. `in_chunks` is for GPU kernels that move 16 bytes at a time. */
 far_status far_read_problem(far_forward_args *args, const far_forward_args *theirs, bool in_chunks, far_error *error);
 
+/* Whether a normalised problem can have gradients. Its backward pass is planned only after this. */
+far_status far_validate_backward_sizes(const far_forward_args *args, far_error *error);
+
 /* These check the pointers and strides of a call on a normalised problem, and normalise its own strides likewise. */
 far_status far_validate_forward(const far_forward_args *args, bool in_chunks, far_error *error);
 far_status far_validate_backward(far_backward_args *args, bool in_chunks, far_error *error);

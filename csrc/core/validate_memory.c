@@ -116,16 +116,9 @@ far_status far_validate_forward(const far_forward_args *args, bool in_chunks, fa
 
 far_status far_validate_backward(far_backward_args *args, bool in_chunks, far_error *error) {
   const far_forward_args *forward = args->forward;
-  FAR_TRY(far_check_range("for gradients, head_size", forward->head_size, 1, FAR_MAX_BACKWARD_HEAD_SIZE, error));
-  FAR_TRY(far_check_range("for gradients, value_head_size", forward->value_head_size, 1, FAR_MAX_BACKWARD_HEAD_SIZE,
-                          error));
-  if (forward->key_starts || forward->key_lengths || forward->key_batches || forward->block_table) {
-    return INVALID("k and v are a KV cache, which has no gradient");
-  }
   FAR_TRY(far_validate_forward(forward, in_chunks, error));
 
   const far_extents queries = far_query_extents(forward), keys = far_key_extents(forward);
-  FAR_TRY(far_check_range("for gradients, the rows of k", far_rows(keys), 0, 2 * FAR_MAX_EXTENT, error));
   if (!forward->lse && far_rows(queries) > 0) return INVALID("lse is NULL; the backward pass needs it");
   far_drop_unused_strides(&args->out_gradient, queries);
   far_drop_unused_strides(&args->q_gradient, queries);

@@ -233,6 +233,7 @@ far_variant far_choose_backward_variant(const far_family *family, const far_forw
                                                         : vector_backward_variant(family, dtype, larger);
   variant.dtype = dtype;
   variant.entries[FAR_DELTAS] = (far_geometry){.threads = FAR_ROW_KERNEL_THREADS};
+  variant.entries[FAR_MERGE] = (far_geometry){.threads = FAR_MERGE_THREADS};
   return variant;
 }
 

@@ -20,7 +20,7 @@ typedef enum far_entry {
   FAR_ROWS_192,
   FAR_RESET,
 
-  FAR_DELTAS, /* The backward pass. */
+  FAR_DELTAS, /* The backward pass, likewise. */
   FAR_QUERIES_PLAIN,
   FAR_QUERIES_GENERAL,
   FAR_KEYS_PLAIN,

@@ -122,7 +122,8 @@ typedef struct far_forward_args {
   int64_t threads;                  /* CPU: how many threads to use; 0 means 1. */
 
   int32_t uncounted; /* Non-zero keeps the call out of far_kernel_calls, as a self-check should be. */
-  int64_t splits;    /* GPU: at most how many workgroups share a row's keys; 0 leaves it to the planner. */
+  int64_t splits;    /* GPU: at most how many workgroups share a row's keys, or for dK and dV a key's queries. With 0,
+                      * the planner chooses. */
 
   /* NULL, or shaped like lse: what rounding lse to fp32 lost. With it, far_backward is right even for a row that a
    * huge finite mask hides entirely. */
@@ -187,7 +188,7 @@ typedef struct far_backward_args {
   far_tensor q_gradient, k_gradient, v_gradient; /* Overwritten. */
 } far_backward_args;
 
-/* The workspace that far_backward needs: on a GPU, one float for each element of lse. */
+/* The workspace that far_backward needs. It depends on the same things as far_forward's. */
 FAR_API far_status far_backward_workspace(const far_device *device, const far_backward_args *args, size_t *bytes,
                                           far_error *error);
 

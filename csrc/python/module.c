@@ -37,15 +37,15 @@ static PyObject *open_gpu(PyObject *module, PyObject *arguments) {
   return status == FAR_OK ? Py_BuildValue("") : raise_error(status, &error);
 }
 
-static PyObject *forward_workspace(PyObject *module, PyObject *arguments) {
+static PyObject *workspace(PyObject *module, PyObject *arguments) {
   (void)module;
-  int index = 0;
+  int backward = 0, index = 0;
   far_forward_args args = FAR_FORWARD_ARGS_INIT;
   int packed = 0;
-  if (!PyArg_ParseTuple(arguments, "iiLLLLLLLpLLL|LLpLL", &index, &args.dtype, &args.batch, &args.query_length,
-                        &args.key_length, &args.query_heads, &args.key_heads, &args.head_size, &args.value_head_size,
-                        &args.causal, &args.window_left, &args.window_right, &args.tiling, &args.splits,
-                        &args.page_size, &packed, &args.total_queries, &args.total_keys)) {
+  if (!PyArg_ParseTuple(arguments, "piiLLLLLLLpLLL|LLpLL", &backward, &index, &args.dtype, &args.batch,
+                        &args.query_length, &args.key_length, &args.query_heads, &args.key_heads, &args.head_size,
+                        &args.value_head_size, &args.causal, &args.window_left, &args.window_right, &args.tiling,
+                        &args.splits, &args.page_size, &packed, &args.total_queries, &args.total_keys)) {
     return NULL;
   }
   static const int32_t unread; /* The size depends only on which arrays there are. */
@@ -56,7 +56,11 @@ static PyObject *forward_workspace(PyObject *module, PyObject *arguments) {
   far_device *device = NULL;
   size_t bytes = 0;
   far_status status = far_find_torch_gpu(index, &device, &error);
-  if (status == FAR_OK) status = far_forward_workspace(device, &args, &bytes, &error);
+  const far_backward_args gradients = {.struct_size = sizeof gradients, .forward = &args};
+  if (status == FAR_OK) {
+    status = backward ? far_backward_workspace(device, &gradients, &bytes, &error)
+                      : far_forward_workspace(device, &args, &bytes, &error);
+  }
   return status == FAR_OK ? PyLong_FromSize_t(bytes) : raise_error(status, &error);
 }
 
@@ -74,7 +78,7 @@ static PyMethodDef methods[] = {
     {"register_ops", register_ops, METH_NOARGS, NULL},
     {"leave_torch_threads", leave_torch_threads, METH_NOARGS, NULL},
     {"open_gpu", open_gpu, METH_VARARGS, NULL},
-    {"forward_workspace", forward_workspace, METH_VARARGS, NULL},
+    {"workspace", workspace, METH_VARARGS, NULL},
     {"kernel_calls", kernel_calls, METH_VARARGS, NULL},
     {"direct_problem", far_direct_problem, METH_VARARGS, NULL},
     {"direct_forward", far_direct_forward, METH_VARARGS, NULL},

@@ -18,6 +18,7 @@ SIZES = (128, 512)
 _RAGGED = (
     *("mask-bool-odd-keys", "mask-bias_fp32", "mask-decode", "packed-dropout", "packed-paged"),
     *("cache-leftpad-chunk", "paged-across-pages", "gradients-mask-bool-odd-keys", "gradients-packed-dropout"),
+    "gradients-one-key-head-causal",
 )
 CASES = (
     *(
@@ -40,8 +41,9 @@ class PublicFunctions:
     def attention(self, _memory, *inputs):
         return torch_api.attention(self.case, *inputs)
 
-    def gradients(self, _memory, *inputs):
-        return torch_api.gradients(self.case, *inputs)
+    def gradients(self, _memory, tensors, options, *result_gradients):
+        options = {name: value for name, value in options.items() if name != "num_splits"}  # Only the C API has it.
+        return torch_api.gradients(self.case, tensors, options, *result_gradients)
 
 
 def run_cases(device_for, dtypes, cases=CASES):

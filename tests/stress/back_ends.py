@@ -48,6 +48,7 @@ class Simulated:
     multiprocessors: int = 48
     tiling: int = 0
     order: int = 0  # Seeds that of waves and workgroups.
+    gradient_splits: int = 0
 
     @property
     def dtype(self):
@@ -63,7 +64,9 @@ class Simulated:
         hip.seed(self.order)
         with hip.open_target(self.site.target, self.multiprocessors) as device:
             if problem.backward:
-                return device.gradients(Mirror(hip), tensors, options, *gradients)
+                return device.gradients(
+                    Mirror(hip), tensors, options | {"num_splits": self.gradient_splits}, *gradients
+                )
             return device.attention(Mirror(hip), tensors, options)
 
 
@@ -79,7 +82,7 @@ def sites_of(target):
 
 def simulated(target):
     tilings = [0, 1, 2] if effort.LONG else [0]
-    return st.builds(Simulated, *map(st.sampled_from, (sites_of(target), [48, 1, 304], tilings, range(9))))
+    return st.builds(Simulated, *map(st.sampled_from, (sites_of(target), [48, 1, 304], tilings, range(9), [0, 2, 5])))
 
 
 _TARGETS = dict.fromkeys(site.target for site in sites.SMALLEST) if sys.platform == "linux" else []

@@ -61,7 +61,7 @@ def code_objects(tmp_path_factory):
 _GRIDS = ("whole grid", "whole grid with splits", "sampled grid", "further launch")
 # Each kind of round, how many CI runs, and what some must come to.
 KINDS = {
-    "planner": (4000, _GRIDS),
+    "planner": (4000, [*_GRIDS, "split gradients"]),
     "hopper": (20000, [*_GRIDS, "tiles in turn", "claimed tiles", "shared tiles"]),
     "decode": (600, ["whole grid with splits"]),
     "work": (250, ["forward", "backward", "append"]),

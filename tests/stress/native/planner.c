@@ -148,11 +148,30 @@ static void check_forward(const far_device *device, const far_forward_args *args
               outputs * args->value_head_size / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS / kernel->merge_slices);
 }
 
+static void check_split_gradients(const far_device *device, const far_forward_args *args,
+                                  const far_backward_plan *plan) {
+  const far_forward_kernel_args *kernel = &plan->keys.kernel_args.problem;
+  const int64_t floats = far_rows(far_key_extents(args)) * (args->head_size + args->value_head_size);
+  const uintptr_t start = (uintptr_t)args->workspace, partials = (uintptr_t)kernel->partial_out;
+  REQUIRE(partials >= start + (uint64_t)far_rows(far_query_extents(args)) * sizeof(float) && partials % 16 == 0);
+  REQUIRE(partials + (uint64_t)(floats * kernel->splits) * sizeof(float) <= start + args->workspace_bytes);
+  REQUIRE(floats * kernel->splits <= UINT32_MAX);
+  check_items(device, plan->merge_grid, &plan->variant.entries[FAR_MERGE], floats / FAR_MERGE_CHANNELS,
+              FAR_MERGE_THREADS);
+
+  /* The planner's own splits take memory by the size of the GPU, whatever the problem's. */
+  const far_geometry *geometry = &plan->variant.entries[plan->keys.entry];
+  const int64_t most_rows = (int64_t)4 * device->multiprocessors * geometry->resident * geometry->rows;
+  REQUIRE(args->splits ? kernel->splits <= args->splits
+                       : far_rows(far_key_extents(args)) * kernel->splits <= most_rows);
+  tally("split gradients");
+}
+
 static void check_backward(const far_device *device, far_backward_args *args) {
   REQUIRE(far_validate_backward(args, true, NULL) == FAR_OK); /* It normalises the strides that choose a kernel. */
   const int64_t outputs = far_rows(far_query_extents(args->forward));
   const far_backward_plan plan = far_plan_backward(device->family, device->multiprocessors, args);
-  REQUIRE(args->forward->workspace_bytes == (size_t)outputs * sizeof(float));
+  REQUIRE(args->forward->workspace_bytes >= (size_t)outputs * sizeof(float));
   check_items(device, plan.delta_grid, &plan.variant.entries[FAR_DELTAS], outputs,
               FAR_ROW_KERNEL_THREADS / FAR_DELTA_LANES);
   if (far_suits_hopper_backward(device->family, args)) {
@@ -168,6 +187,7 @@ static void check_backward(const far_device *device, far_backward_args *args) {
   if (far_rows(far_key_extents(args->forward)) > 0) {
     check_loop(device, plan.keys.grid, &plan.variant, plan.keys.entry, &plan.keys.kernel_args.problem);
   }
+  if (plan.keys.kernel_args.problem.splits > 1) check_split_gradients(device, args->forward, &plan);
 }
 
 static void check_append(const far_device *device, const far_append_args *args) {

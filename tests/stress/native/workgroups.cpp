@@ -44,7 +44,7 @@ static void enter(far_entry entry, const far_geometry *geometry, u32 block) {
 
 template <class S>
 workgroup place(const far_forward_kernel_args &args) {
-  const Work<S> work(args, current_block);
+  const Work<S> work(args, current_block, S::kTransposed);
   const Row first = work.row(0);
   int rows = work.has_row(S::kRows - 1) ? S::kRows : 0;
   while (rows < S::kRows && work.has_row(rows)) rows++;

@@ -1,0 +1,129 @@
+#include "core/backward_plan.h"
+
+#include "core/kernel_args.h"
+
+#define TRADE(type, a, b) \
+  do {                    \
+    type was_a = (a);     \
+    (a) = (b);            \
+    (b) = was_a;          \
+  } while (0)
+
+far_forward_args far_transposed(const far_backward_args *args) {
+  far_forward_args problem = *args->forward;
+  problem.query_heads = problem.key_heads;
+  problem.v = args->out_gradient;
+  TRADE(far_tensor, problem.q, problem.k);
+  TRADE(int64_t, problem.query_length, problem.key_length);
+  TRADE(int64_t, problem.total_queries, problem.total_keys);
+  TRADE(const int32_t *, problem.query_offsets, problem.key_offsets);
+  TRADE(int64_t, problem.window_left, problem.window_right);
+  TRADE(int64_t, problem.mask.query_stride, problem.mask.key_stride);
+  return problem;
+}
+
+/* `loop` names the plain entry, which the general one follows. */
+static void plan_gradients(far_backward_pass *pass, far_loop loop, const far_forward_args *problem) {
+  const bool plain = far_suits_plain_kernel(&loop.variant->entries[loop.entry], problem);
+  pass->entry = loop.entry = plain ? loop.entry : (far_entry)(loop.entry + 1);
+  pass->kernel_args.problem = far_describe_problem(problem, plain);
+  if (far_rows(far_query_extents(problem)) > 0) pass->grid = far_plan_loop(&loop, problem, &pass->kernel_args.problem);
+}
+
+static far_loop keys_loop(const far_family *family, int multiprocessors, const far_variant *variant, far_entry entry,
+                          const far_forward_args *forward) {
+  return (far_loop){family,
+                    multiprocessors,
+                    variant,
+                    entry,
+                    .partial_channels = forward->head_size + forward->value_head_size,
+                    .passing_heads = far_group(forward),
+                    .products = 4};
+}
+
+/* Of one split's dK and dV. */
+static int64_t partial_floats(const far_forward_args *forward) {
+  return far_rows(far_key_extents(forward)) * (forward->head_size + forward->value_head_size);
+}
+
+/* The partial gradients follow the deltas, on a multiple of 16 bytes. */
+static int64_t first_partial(const far_forward_args *forward) {
+  return far_divide_up(far_rows(far_query_extents(forward)), FAR_MERGE_CHANNELS) * FAR_MERGE_CHANNELS;
+}
+
+static int64_t most_splits(const far_family *family, int multiprocessors, const far_backward_args *args, int tiling) {
+  const far_forward_args keys = far_transposed(args);
+  const far_variant variant = far_choose_backward_variant(family, args->forward, tiling);
+  int64_t most = 1;
+  for (far_entry entry = FAR_KEYS_PLAIN; entry <= FAR_KEYS_GENERAL; entry++) {
+    if (variant.entries[entry].threads == 0 || partial_floats(args->forward) == 0) continue;
+    const far_loop loop = keys_loop(family, multiprocessors, &variant, entry, args->forward);
+    far_forward_kernel_args planned;
+    far_plan_loop(&loop, &keys, &planned);
+    most = FAR_LARGER(most, planned.splits);
+  }
+  return most;
+}
+
+size_t far_plan_backward_workspace(const far_family *family, int multiprocessors, const far_backward_args *args) {
+  const far_forward_args *forward = args->forward;
+  const int64_t usual = most_splits(family, multiprocessors, args, 0);
+  const int64_t wanted = forward->tiling > 0 ? most_splits(family, multiprocessors, args, (int)forward->tiling) : 1;
+  const int64_t splits = FAR_LARGER(usual, wanted);
+  const int64_t floats =
+      splits == 1 ? far_rows(far_query_extents(forward)) : first_partial(forward) + splits * partial_floats(forward);
+  return (size_t)floats * sizeof(float);
+}
+
+static void plan_merge(far_backward_plan *plan, const far_forward_args *forward) {
+  if (forward->workspace && forward->workspace_bytes >= (size_t)first_partial(forward) * sizeof(float)) {
+    plan->keys.kernel_args.problem.partial_out = (float *)forward->workspace + first_partial(forward);
+  }
+  plan->merge_grid = far_plan_items(partial_floats(forward) / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS,
+                                    &plan->variant.entries[FAR_MERGE]);
+}
+
+/* An alternative tiling has the plain kernels alone, and serves only if both suit. */
+static far_variant backward_variant_for(const far_family *family, const far_forward_args *queries,
+                                        const far_forward_args *keys) {
+  const far_variant wanted = far_choose_backward_variant(family, queries, (int)queries->tiling);
+  const bool serves = queries->tiling <= 0 || (far_suits_plain_kernel(&wanted.entries[FAR_QUERIES_PLAIN], queries) &&
+                                               far_suits_plain_kernel(&wanted.entries[FAR_KEYS_PLAIN], keys));
+  return serves ? wanted : far_choose_backward_variant(family, queries, 0);
+}
+
+far_backward_plan far_plan_backward(const far_family *family, int multiprocessors, const far_backward_args *args) {
+  const far_forward_args *forward = args->forward;
+  const int32_t dtype = forward->dtype;
+  const far_forward_args keys = far_transposed(args);
+  far_backward_plan plan = {
+      .variant = backward_variant_for(family, forward, &keys),
+      .queries.kernel_args =
+          {
+              .partner = far_describe_tensor(&args->out_gradient, dtype),
+              .gradients = {far_describe_tensor(&args->q_gradient, dtype)},
+              .lse_gradient = args->lse_gradient,
+              .deltas = forward->workspace,
+              .passing_heads = 1,
+              .softmax_scale = forward->softmax_scale,
+          },
+      .keys.kernel_args =
+          {
+              .partner = far_describe_tensor(&forward->v, dtype),
+              .gradients = {far_describe_tensor(&args->k_gradient, dtype),
+                            far_describe_tensor(&args->v_gradient, dtype)},
+              .deltas = forward->workspace,
+              .passing_heads = (int)far_group(forward),
+              .softmax_scale = forward->softmax_scale,
+          },
+  };
+  plan.delta_grid = far_plan_items(far_rows(far_query_extents(forward)), FAR_ROW_KERNEL_THREADS / FAR_DELTA_LANES,
+                                   &plan.variant.entries[FAR_DELTAS]);
+  plan_gradients(
+      &plan.queries,
+      (far_loop){family, multiprocessors, &plan.variant, FAR_QUERIES_PLAIN, .passing_heads = 1, .products = 3},
+      forward);
+  plan_gradients(&plan.keys, keys_loop(family, multiprocessors, &plan.variant, FAR_KEYS_PLAIN, forward), &keys);
+  if (plan.keys.kernel_args.problem.splits > 1) plan_merge(&plan, forward);
+  return plan;
+}

@@ -1,0 +1,28 @@
+/* The planner of the backward pass, on normalised arguments. */
+#ifndef FAR_CORE_BACKWARD_PLAN_H
+#define FAR_CORE_BACKWARD_PLAN_H
+
+#include "core/grid.h"
+
+typedef struct far_backward_pass {
+  far_entry entry;
+  far_grid grid; /* Empty if it has no rows. */
+  far_backward_kernel_args kernel_args;
+} far_backward_pass;
+
+typedef struct far_backward_plan {
+  far_variant variant;
+  far_grid delta_grid; /* Its kernel takes the arguments of `queries`. */
+  far_backward_pass queries, keys;
+  far_grid merge_grid; /* Empty unless `keys` is split, whose arguments its kernel takes. */
+} far_backward_plan;
+
+/* See far_backward_kernel_args. */
+far_forward_args far_transposed(const far_backward_args *args);
+
+far_backward_plan far_plan_backward(const far_family *family, int multiprocessors, const far_backward_args *args);
+
+/* The deltas, and the partial gradients of any plan of these sizes, whatever the strides and score options. */
+size_t far_plan_backward_workspace(const far_family *family, int multiprocessors, const far_backward_args *args);
+
+#endif
