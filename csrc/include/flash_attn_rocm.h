@@ -115,7 +115,7 @@ typedef struct far_forward_args {
   float *lse;     /* NULL, or dense [batch, query_heads, query_length]: natural log, +inf for a query with no key. */
 
   void *stream;    /* GPU: a hipStream_t or CUstream of the device. */
-  void *workspace; /* GPU: device memory, 16-byte aligned, of the size that far_forward_workspace reports. */
+  void *workspace; /* GPU: device memory, 16-byte aligned, sized by far_forward_workspace or far_backward_workspace. */
   size_t workspace_bytes;
 
   far_parallel_for_fn parallel_for; /* CPU: the caller's pool, or NULL to start threads for this call. */
