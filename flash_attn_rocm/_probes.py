@@ -68,6 +68,7 @@ BACKWARD_PROBES = (
     Probe("plain backward", 99, 139, causal=True, packed=True),
     Probe("general backward", 67, 107, heads=4, key_heads=2, causal=True, every_option=True, dropout=True),
     Probe("split backward and merge", 139, 37, splits=2),
+    Probe("split backward with dropout", 139, 21, dropout=True, splits=2),
 )
 APPEND_PROBES = (
     Probe("append", 3, 21, batch=2, causal=True, cached=True),

@@ -78,6 +78,7 @@ class BackwardArgs(ctypes.Structure):
         ("out_gradient", Tensor),
         ("lse_gradient", c_void_p),
         ("q_gradient k_gradient v_gradient", Tensor),
+        ("splits", c_int64),
     )
 
 
@@ -275,5 +276,6 @@ class Device:
         with memory:
             forward = forward_args(q, k, v, out, lse, memory.address, **options)
             args = backward_args(forward, out_gradient, lse_gradient, gradients, memory.address)
+            args.splits = options.get("gradient_splits", 0)
             self._finish(memory, "backward", args, forward, q)
         return [gradient[..., : x.shape[-1]].view(x.shape) for gradient, x in zip(gradients, tensors, strict=True)]

@@ -159,7 +159,7 @@ def run(device, memory, case, dtype):
     if tiling:
         options = options | {"tiling": tiling}
     if backward and backward.splits:
-        options = options | {"num_splits": backward.splits}
+        options = options | {"gradient_splits": backward.splits}
     inputs = tensors[:1] if isinstance(case, CacheCase) else tensors
     before = tuple(x.clone() for x in inputs)
     if backward:

@@ -90,13 +90,32 @@ def test_accuracy(hip, device, site, case):
     c_api_cases.run_and_check(device, Mirror(hip), case, site.dtype)
 
 
+def splits_dk(hip, case, multiprocessors, **more):
+    tensors, options = case.inputs(torch.bfloat16, "cpu")
+    with hip.open_target("gfx1201", multiprocessors) as device, hip.launches(lambda _: 0) as launches:
+        device.gradients(Mirror(hip), tensors, options | more, *case.result_gradients(torch.bfloat16, "cpu"))
+    return any("backward_merge" in launch.kernel for launch in launches)
+
+
 @pytest.mark.parametrize("name", ["many-queries-few-keys", "one-key-head-causal", "few-keys-every-option"])
 @pytest.mark.parametrize(("multiprocessors", "splits"), [(48, True), (1, False)])
 def test_dk_is_split_only_on_a_gpu_that_it_would_not_fill(hip, name, multiprocessors, splits):
-    case = dataclasses.replace(NAMED[f"gradients-{name}"].case, batch=2)
-    with hip.open_target("gfx1201", multiprocessors) as device, hip.launches(lambda _: 0) as launches:
-        c_api_cases.run(device, Mirror(hip), Gradients(case), "bf16")
-    assert any("backward_merge" in launch.kernel for launch in launches) == splits
+    assert splits_dk(hip, dataclasses.replace(NAMED[f"gradients-{name}"].case, batch=2), multiprocessors) == splits
+
+
+@pytest.mark.parametrize(("window", "splits"), [((-1, 0), True), ((500, 0), False)])
+def test_only_tiles_that_taper_are_split_on_a_full_gpu(hip, window, splits):
+    assert splits_dk(hip, Case("long", 2048, 2048, 32, heads=8, key_heads=1), 16, window_size=window) == splits
+
+
+@pytest.mark.parametrize(("causal", "splits"), [(False, True), (True, False)])
+def test_queries_that_see_no_key_call_for_no_split(hip, causal, splits):
+    assert splits_dk(hip, Case("tall", 4096, 16, 32, heads=1, key_heads=1, causal=causal), 48) == splits
+
+
+@pytest.mark.parametrize(("option", "splits"), [("gradient_splits", True), ("num_splits", False)])
+def test_dk_is_split_by_its_own_argument(hip, option, splits):
+    assert splits_dk(hip, Case("short", 139, 35, 32, heads=1, key_heads=1), 1, **{option: 3}) == splits
 
 
 @pytest.mark.parametrize("case", [NAMED["sink"], c_api_cases.FAINT_GRADIENTS], ids=str)
@@ -181,7 +200,8 @@ def guarded_passes(device, memory):
         return out.reshape(*q.shape[:3], -1), lse.view(len(q), -1, q.shape[1])
 
     def backward(q, k, v, scoring, extras, out_gradient):
-        return device.gradients(memory, (q, k, v), as_options(scoring, extras), out_gradient)
+        options = as_options(scoring, extras) | {"gradient_splits": extras.splits}
+        return device.gradients(memory, (q, k, v), options, out_gradient)
 
     def append(q, k, v, scoring, extras, new, **_):
         options = as_options(scoring, extras) | new._asdict() | {"k": new.new_k, "v": new.new_v}

@@ -9,9 +9,10 @@
 static far_status read_problem(const far_device *device, const far_backward_args *theirs, far_backward_args *ours,
                                far_forward_args *forward, far_error *error) {
   if (!device) return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "device is NULL");
-  FAR_TRY(far_read_struct(ours, sizeof *ours, theirs, FAR_SIZE_THROUGH(far_backward_args, v_gradient), "args", error));
+  FAR_TRY(far_read_struct(ours, sizeof *ours, theirs, FAR_SIZE_THROUGH(far_backward_args, splits), "args", error));
   FAR_TRY(far_read_problem(forward, ours->forward, device->gpu != NULL, error));
   ours->forward = forward;
+  FAR_TRY(far_check_range("for gradients, splits", ours->splits, 0, INT64_MAX, error));
   return far_validate_backward_sizes(forward, error);
 }
 

@@ -13,6 +13,7 @@ far_forward_args far_transposed(const far_backward_args *args) {
   far_forward_args problem = *args->forward;
   problem.query_heads = problem.key_heads;
   problem.v = args->out_gradient;
+  problem.splits = args->splits;
   TRADE(far_tensor, problem.q, problem.k);
   TRADE(int64_t, problem.query_length, problem.key_length);
   TRADE(int64_t, problem.total_queries, problem.total_keys);

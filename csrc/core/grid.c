@@ -51,11 +51,14 @@ static int64_t forward_splits(const far_loop *loop, int64_t keys, int64_t unspli
 }
 
 /* An estimate that has not been timed. Equal tiles are split only to occupy idle multiprocessors. Under a causal mask
- * tiles taper to nothing, so the mean is half the longest, and it takes two rounds of them for all to end together. */
+ * with no window they taper to nothing, so the mean is half the longest, and it takes two rounds of them for all to end
+ * together. `args` is the transposed problem. */
 static int64_t gradient_splits(const far_loop *loop, const far_forward_args *args, int64_t keys,
                                int64_t unsplit_blocks) {
-  const int64_t long_enough = keys * loop->passing_heads / LEAST_SPLIT_KEYS;
-  const bool tapers = args->window_left == 0 && args->key_length >= args->query_length;
+  const int64_t seen = far_smaller(keys, args->window_left + args->query_length);
+  const int64_t long_enough = seen * loop->passing_heads / LEAST_SPLIT_KEYS;
+  const bool tapers =
+      args->window_left == 0 && args->window_right >= args->query_length && args->key_length >= args->query_length;
   if (!tapers) return far_smaller(loop->multiprocessors / unsplit_blocks, long_enough);
   const int64_t slots = (int64_t)loop->multiprocessors * loop->variant->entries[loop->entry].resident;
   return far_smaller(far_divide_up(2 * slots, unsplit_blocks), long_enough / 2);

@@ -75,6 +75,7 @@ bool far_suits_hopper(const far_family *family, int multiprocessors, const far_f
 
 bool far_suits_hopper_backward(const far_family *family, const far_backward_args *args) {
   const far_forward_args *forward = args->forward;
+  if (args->splits > 1) return false;
   return has_kernel(family, forward, FAR_MAX_HOPPER_BACKWARD_HEAD_SIZE) && has_many_rows(forward) &&
          far_has_plain_scores(forward) && can_map_all(forward, &forward->q, &forward->k, &forward->v, &forward->out) &&
          can_map_all(forward, &args->q_gradient, &args->k_gradient, &args->v_gradient, &args->out_gradient);

@@ -122,8 +122,7 @@ typedef struct far_forward_args {
   int64_t threads;                  /* CPU: how many threads to use; 0 means 1. */
 
   int32_t uncounted; /* Non-zero keeps the call out of far_kernel_calls, as a self-check should be. */
-  int64_t splits;    /* GPU: at most how many workgroups share a row's keys, or for dK and dV a key's queries. With 0,
-                      * the planner chooses. */
+  int64_t splits;    /* GPU: at most how many workgroups share a row's keys. With 0, the planner chooses. */
 
   /* NULL, or shaped like lse: what rounding lse to fp32 lost. With it, far_backward is right even for a row that a
    * huge finite mask hides entirely. */
@@ -186,9 +185,13 @@ typedef struct far_backward_args {
   far_tensor out_gradient;
   const float *lse_gradient;                     /* NULL, or shaped like lse. */
   far_tensor q_gradient, k_gradient, v_gradient; /* Overwritten. */
+
+  /* GPU: at most how many workgroups share a key's queries. Each part takes an fp32 copy of k_gradient and v_gradient
+   * in the workspace. With 0, the planner chooses. The forward pass's `splits` has no effect here. */
+  int64_t splits;
 } far_backward_args;
 
-/* The workspace that far_backward needs. It depends on the same things as far_forward's. */
+/* The workspace that far_backward needs. It depends on the same things as far_forward's, with its own `splits`. */
 FAR_API far_status far_backward_workspace(const far_device *device, const far_backward_args *args, size_t *bytes,
                                           far_error *error);
 

@@ -228,6 +228,7 @@ far_backward_args far_backward_args_of(const far_op_call *call, const far_forwar
       .q_gradient = as_tensor(VIEW(q_gradient)),
       .k_gradient = as_tensor(VIEW(k_gradient)),
       .v_gradient = as_tensor(VIEW(v_gradient)),
+      .splits = (int64_t)VALUE(splits),
   };
 }
 

@@ -56,7 +56,7 @@ static PyObject *workspace(PyObject *module, PyObject *arguments) {
   far_device *device = NULL;
   size_t bytes = 0;
   far_status status = far_find_torch_gpu(index, &device, &error);
-  const far_backward_args gradients = {.struct_size = sizeof gradients, .forward = &args};
+  const far_backward_args gradients = {.struct_size = sizeof gradients, .forward = &args, .splits = args.splits};
   if (status == FAR_OK) {
     status = backward ? far_backward_workspace(device, &gradients, &bytes, &error)
                       : far_forward_workspace(device, &args, &bytes, &error);

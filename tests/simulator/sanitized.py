@@ -42,7 +42,7 @@ class PublicFunctions:
         return torch_api.attention(self.case, *inputs)
 
     def gradients(self, _memory, tensors, options, *result_gradients):
-        options = {name: value for name, value in options.items() if name != "num_splits"}  # Only the C API has it.
+        options = {name: value for name, value in options.items() if name != "gradient_splits"}  # The C API's.
         return torch_api.gradients(self.case, tensors, options, *result_gradients)
 
 

@@ -65,7 +65,7 @@ class Simulated:
         with hip.open_target(self.site.target, self.multiprocessors) as device:
             if problem.backward:
                 return device.gradients(
-                    Mirror(hip), tensors, options | {"num_splits": self.gradient_splits}, *gradients
+                    Mirror(hip), tensors, options | {"gradient_splits": self.gradient_splits}, *gradients
                 )
             return device.attention(Mirror(hip), tensors, options)
 

@@ -25,6 +25,8 @@ static void draw_sizes(far_forward_args *args, pass which, bool paged, bool on_g
   args->value_head_size = one_in(3) ? draw_head_size(widest, on_gpu) : args->head_size;
 }
 
+static int64_t draw_splits(void) { return one_in(4) ? PICK(1, 2, 3, 128, 500, INT64_MAX) : 0; }
+
 static void draw_options(far_forward_args *args) {
   args->dtype = (int32_t)between(FAR_FLOAT16, FAR_FLOAT32);
   args->causal = one_in(3);
@@ -36,7 +38,7 @@ static void draw_options(far_forward_args *args) {
   args->alibi_batch_stride = PICK(0, args->query_heads);
   args->dropout_p = one_in(6) ? 0.3F : 0;
   args->dropout_seed = args->dropout_p > 0 ? WANTED : NULL;
-  args->splits = one_in(4) ? PICK(1, 2, 3, 128, 500, INT64_MAX) : 0;
+  args->splits = draw_splits();
   args->tiling = one_in(3) ? 0 : between(FAR_SHARED_LOOP, FAR_TILINGS - 1);
   args->threads = between(0, 9);
   args->parallel_for = one_in(4) ? NULL : (far_parallel_for_fn)WANTED;
@@ -127,6 +129,7 @@ call draw_call(bool on_gpu) {
   args->lse = drawn.pass == BACKWARD || one_in(2) ? WANTED : NULL;
   args->lse_remainder = one_in(2) ? args->lse : NULL;
   drawn.backward.lse_gradient = one_in(2) ? WANTED : NULL;
+  drawn.backward.splits = draw_splits();
   if (args->head_size > 1 && one_in(2)) {
     drawn.append.rotary_cos = drawn.append.rotary_sin = WANTED;
     drawn.append.rotary_positions = LEAST(args->key_length + MOST(args->query_length, 1), FAR_MAX_EXTENT);

@@ -148,8 +148,9 @@ static void check_forward(const far_device *device, const far_forward_args *args
               outputs * args->value_head_size / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS / kernel->merge_slices);
 }
 
-static void check_split_gradients(const far_device *device, const far_forward_args *args,
+static void check_split_gradients(const far_device *device, const far_backward_args *backward,
                                   const far_backward_plan *plan) {
+  const far_forward_args *args = backward->forward;
   const far_forward_kernel_args *kernel = &plan->keys.kernel_args.problem;
   const int64_t floats = far_rows(far_key_extents(args)) * (args->head_size + args->value_head_size);
   const uintptr_t start = (uintptr_t)args->workspace, partials = (uintptr_t)kernel->partial_out;
@@ -162,8 +163,8 @@ static void check_split_gradients(const far_device *device, const far_forward_ar
   /* The planner's own splits take memory by the size of the GPU, whatever the problem's. */
   const far_geometry *geometry = &plan->variant.entries[plan->keys.entry];
   const int64_t most_rows = (int64_t)4 * device->multiprocessors * geometry->resident * geometry->rows;
-  REQUIRE(args->splits ? kernel->splits <= args->splits
-                       : far_rows(far_key_extents(args)) * kernel->splits <= most_rows);
+  REQUIRE(backward->splits ? kernel->splits <= backward->splits
+                           : far_rows(far_key_extents(args)) * kernel->splits <= most_rows);
   tally("split gradients");
 }
 
@@ -187,7 +188,7 @@ static void check_backward(const far_device *device, far_backward_args *args) {
   if (far_rows(far_key_extents(args->forward)) > 0) {
     check_loop(device, plan.keys.grid, &plan.variant, plan.keys.entry, &plan.keys.kernel_args.problem);
   }
-  if (plan.keys.kernel_args.problem.splits > 1) check_split_gradients(device, args->forward, &plan);
+  if (plan.keys.kernel_args.problem.splits > 1) check_split_gradients(device, args, &plan);
 }
 
 static void check_append(const far_device *device, const far_append_args *args) {
@@ -207,7 +208,8 @@ static size_t workspace_for(const far_device *device, const call *drawn) {
   bare.key_starts = bare.key_lengths = bare.key_batches = NULL;
   bare.softmax_scale = bare.softcap = bare.dropout_p = 0;
   bare.appended_keys = 0;
-  const far_backward_args backward = {.struct_size = sizeof backward, .forward = &bare};
+  const far_backward_args backward = {
+      .struct_size = sizeof backward, .forward = &bare, .splits = drawn->backward.splits};
   size_t bytes = 0;
   REQUIRE(FAR_OK == (drawn->pass == BACKWARD ? far_backward_workspace(device, &backward, &bytes, NULL)
                                              : far_forward_workspace(device, &bare, &bytes, NULL)));
