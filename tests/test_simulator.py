@@ -11,7 +11,7 @@ import reference
 import torch
 from c_api_cases import NAMED, Gradients
 from cases import Case
-from ci import IN_CI
+from ci import LONG
 from hip_runtime import Mirror
 from sequence_cases import CacheCase, PackedCase
 from support import kernels_run
@@ -217,7 +217,7 @@ def guarded_passes(device, memory):
 @pytest.mark.parametrize(
     ("site", "source"),
     [
-        *((site, source) for site in (sites.SMALLEST if IN_CI else ONE_PER_FAMILY) for source in site.sources),
+        *((site, source) for site in (sites.SMALLEST if LONG else ONE_PER_FAMILY) for source in site.sources),
         *((site, "append") for site in ONE_PER_FAMILY),
         (next(site for site in sites.MATRIX if "wide" in site.sources), "wide"),
     ],

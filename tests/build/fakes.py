@@ -101,6 +101,13 @@ def hollow_out(source, names):
         (source / "kernels" / f"{name}.hip").write_text('extern "C" __attribute__((global)) void nothing() {}\n')
 
 
+def build_only(source, names):
+    """Makes a copy of the source build no other kernels. Under Wine, even an empty one takes seconds."""
+    with (source / "build_tools" / "kernels.py").open("a", encoding="utf-8") as file:
+        kept = f"{{name: dtypes for name, dtypes in sources.items() if name in {list(names)}}}"
+        file.write(f"FAMILY_SOURCES = {{family: {kept} for family, sources in FAMILY_SOURCES.items()}}\n")
+
+
 def unoptimised(source):
     """Makes a copy of the source build its module several times faster, for tests that are about the installer."""
     host = source / "build_tools" / "host.py"

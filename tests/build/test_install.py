@@ -65,15 +65,23 @@ def release(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def new_venv(tmp_path_factory):
+    """Copying one is much faster than making another, and `python -m pip` works from any place."""
+    folder = tmp_path_factory.mktemp("new")
+    run(sys.executable, "-m", "venv", "venv", cwd=folder)
+    return folder / "venv"
+
+
 class User:
     """A virtual environment in which this process's torch poses as a nightly."""
 
-    def __init__(self, home, wheelhouse):
+    def __init__(self, home, wheelhouse, new_venv):
         self.home, self.python = home, home / "venv" / "bin" / "python"
         self.variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheelhouse), "PIP_CACHE_DIR": str(home / "cache")}
         self.variables |= {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(wheelhouse), "UV_CACHE_DIR": str(home / "cache")}
         self.variables["PYTORCH_ROCM_ARCH"] = "cpu"  # Fast on any machine; a test may outrank it.
-        self.run(sys.executable, "-m", "venv", "venv")
+        shutil.copytree(new_venv, home / "venv", symlinks=True)
         (self.site,) = home.glob("venv/lib/python*/site-packages")
         for entry in Path(torch.__file__).parents[1].iterdir():
             ours = entry.name.startswith(("flash_attn", "ziglang", "ninja", "_rocm", "__"))
@@ -102,9 +110,9 @@ class User:
 
 
 @pytest.fixture
-def user(tmp_path, wheelhouse):
+def user(tmp_path, wheelhouse, new_venv):
     (home := tmp_path / AWKWARD_NAME).mkdir()
-    return User(home, wheelhouse)
+    return User(home, wheelhouse, new_venv)
 
 
 @pytest.mark.parametrize(("platform", "module"), [("win_amd64", "_C.pyd"), ("manylinux_2_17_x86_64", "_C.abi3.so")])

@@ -11,8 +11,8 @@ import wine
 from fakes import (
     AWKWARD_NAME,
     SAMPLES,
+    build_only,
     copy_source,
-    hollow_out,
     linux_only,
     printing,
     unoptimised,
@@ -26,6 +26,7 @@ pytestmark = [pytest.mark.wine, pytest.mark.install, linux_only]
 
 HERE = Path(__file__).parent
 SDK = "Program Files/AMD/ROCm"
+SOURCES = [name for name in kernels.KERNEL_SOURCES if not kernels.split_tiling(name)[1]]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,7 @@ def installed(windows, libraries):
         program = windows.drives["C"] / SDK / version / "bin" / "hipInfo"
         write_program(program, printing(text), windows.path(windows.python))
     source = copy_source(windows.home / "flash attn")
-    hollow_out(source, [name for name in kernels.KERNEL_SOURCES if kernels.split_tiling(name)[1]])
+    build_only(source, SOURCES)
     leftovers = {"HIP_PATH": r"C:\Program Files\AMD\ROCm\5.7\\", "CUDA_PATH": r"C:\Program Files\CUDA"}
     windows.run(windows.python, "-s", "-m", "pip", "install", ".", cwd=source, **leftovers)
     return windows.site / "flash_attn_rocm"
@@ -88,7 +89,7 @@ def test_pip_install_finds_the_card_and_uses_the_pinned_compiler(installed):
 
 def test_windows_builds_the_same_machine_code_as_linux(windows, installed, tmp_path):
     sources = windows.home / "flash attn" / "kernels"
-    items = kernels.build_code_objects(["gfx1100"], tmp_path, dtypes=["bf16"], kernels=sources)
+    items = kernels.build_code_objects(["gfx1100"], tmp_path, sources=SOURCES, dtypes=["bf16"], kernels=sources)
     assert {"forward", "backward", "wide"} < {item.source for item in items}
     for item in items:
         expected = seal.sealed(item.path.read_bytes(), seal.sources_digest(sources))
@@ -146,7 +147,7 @@ def test_sdk_compiler_serves_without_the_pinned_one(windows):
     write_llvm(windows.drives["C"] / SDK / "6.4" / "bin", zig, windows_python=windows.path(windows.python))
 
     source = unoptimised(copy_source(windows.home / "fallback"))
-    hollow_out(source, kernels.KERNEL_SOURCES)
+    build_only(source, ["append"])
     command = (windows.python, "-m", "pip", "wheel", "--no-build-isolation", "--config-settings", "archs=gfx1201", ".")
     windows.run(*command, cwd=source, WINEPATH=windows.path(ninja.parent))
     with zipfile.ZipFile(next(source.glob("*-cp310-abi3-win_amd64.whl"))) as archive:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import c_api_cases
 from cases import PADDED_HEAD_SIZES
-from ci import IN_CI
+from ci import IN_CI, LONG
 
 from build_tools.kernels import head_sizes, split_tiling, variants
 from build_tools.targets import family_of
@@ -100,12 +100,14 @@ def serving(case):
 
 
 def in_turns(cases):
-    """Return (site, case) pairs. A case gets a matrix site, and some a vector site, where it runs far longer."""
-    pairs = []
+    """Return (site, case) pairs.
+
+    A case gets a matrix site, or two in a long run. Some also get a vector site, where they take far longer.
+    """
+    pairs, every = [], 3 if LONG else 6 if IN_CI else 8
     for turn, case in enumerate(cases):
         matrix, vector = serving(case)
-        every = 3 if IN_CI else 8
-        chosen = [matrix[(turn + step) % len(matrix)] for step in ((0, 2) if IN_CI else (0,))]
+        chosen = [matrix[(turn + step) % len(matrix)] for step in ((0, 2) if LONG else (0,))]
         chosen += [vector[turn // every % len(vector)]] if turn % every == 0 else []
         pairs += [(site, case) for site in dict.fromkeys(chosen)]
     return pairs

@@ -4,19 +4,16 @@ They repeat the same examples on every run, and more of them with CI=true. FLASH
 ones, N times as many as CI has.
 """
 
-import os
 import random
 
-from ci import IN_CI
+from ci import EFFORT, IN_CI, LONG
 from hypothesis import HealthCheck, Phase, settings
 
-_ASKED = float(os.environ.get("FLASH_ATTN_ROCM_TEST_EFFORT") or 0)
-LONG = _ASKED > 0
 FIRST_ROUND = random.SystemRandom().randrange(2**40) if LONG else 0
 
 
 def scaled(count_in_ci):
-    return max(1, round(count_in_ci * (_ASKED or (1 if IN_CI else 0.5))))
+    return max(1, round(count_in_ci * (EFFORT or (1 if IN_CI else 0.5))))
 
 
 def examples(count_in_ci):
