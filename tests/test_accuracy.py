@@ -43,6 +43,16 @@ def loop(request, dtype):
 each_dtype = pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
 
 
+def each_case_and_dtype(all_cases):
+    """A plain run gives each case one dtype, in turn. The others count as slow."""
+    runs = [
+        pytest.param(case, dtype, marks=() if index == turn % len(cases.DTYPES) else pytest.mark.slow)
+        for turn, case in enumerate(all_cases)
+        for index, dtype in enumerate(cases.DTYPES)
+    ]
+    return pytest.mark.parametrize(("case", "dtype"), runs, ids=str)
+
+
 def run_and_check(case, dtype, device, inputs=None):
     tensors, options = inputs or case.inputs(dtype, device)
     with kernels_run() as ran:
@@ -69,8 +79,7 @@ def differentiate_and_check(case, dtype, device, repeat=True):
         assert all(map(torch.equal, gradients, torch_api.gradients(*arguments)))
 
 
-@each_dtype
-@pytest.mark.parametrize("case", FORWARD + FEW_ROW_MASKS, ids=str)
+@each_case_and_dtype(FORWARD + FEW_ROW_MASKS)
 def test_cpu(case, dtype, monkeypatch):
     inputs = None if isinstance(case, sequences.CacheCase) else case.inputs(dtype)
     for isa in ISAS:
@@ -78,8 +87,7 @@ def test_cpu(case, dtype, monkeypatch):
         run_and_check(case, dtype, "cpu", inputs)
 
 
-@each_dtype
-@pytest.mark.parametrize("case", BACKWARD, ids=str)
+@each_case_and_dtype(BACKWARD)
 def test_cpu_gradients(case, dtype, monkeypatch):
     for isa in ISAS:
         monkeypatch.setenv("FLASH_ATTN_ROCM_CPU_ISA", isa)

@@ -28,6 +28,7 @@ def test_a_cpu_whose_kernels_cannot_run_is_not():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the lane simulator needs Linux")
+@pytest.mark.slow
 def test_routing_on_rocm(tmp_path):
     arguments = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", Path(__file__).parent / "routing_on_rocm.py"]
     done = subprocess.run([sys.executable, "-m", "pytest", *arguments], capture_output=True, text=True, check=False)

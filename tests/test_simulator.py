@@ -45,6 +45,11 @@ def device(hip, site):
         yield device
 
 
+def slow_when_large(pairs):
+    """Each pair starts with a site. A plain run builds few code objects above the head size of most models."""
+    return [pytest.param(*pair, marks=pytest.mark.slow if pair[0].size > sites.MODELS_SIZE else ()) for pair in pairs]
+
+
 def assert_all_ran(ran, device, source, site):
     size = sites.padded(site.size, head_sizes(source))
     assert c_api_cases.of_source(ran, source) == device.kernels_in(source, site.dtype, size)
@@ -52,7 +57,7 @@ def assert_all_ran(ran, device, source, site):
 
 @pytest.mark.parametrize(
     ("site", "source"),
-    [(site, source) for site in sites.MATRIX + sites.VECTOR for source in site.sources]
+    slow_when_large((site, source) for site in sites.MATRIX + sites.VECTOR for source in site.sources)
     + [(site, "append") for site in sites.SMALLEST]
     + list(sites.ALTERNATIVES),
     ids=str,
@@ -85,7 +90,7 @@ def test_a_kernel_without_the_tiling_runs_as_without_it(hip, case):
     assert runs[0] == runs[1]
 
 
-@pytest.mark.parametrize(("site", "case"), sites.in_turns(c_api_cases.OTHER_SMALL), ids=str)
+@pytest.mark.parametrize(("site", "case"), slow_when_large(sites.in_turns(c_api_cases.OTHER_SMALL)), ids=str)
 def test_accuracy(hip, device, site, case):
     c_api_cases.run_and_check(device, Mirror(hip), case, site.dtype)
 
@@ -151,7 +156,7 @@ def test_the_order_of_waves_and_workgroups_changes_no_bit(hip, device, site, cas
 # ---- Bad values on the device ----
 
 
-@pytest.mark.parametrize(("site", "case"), sites.in_turns(c_api_cases.FAULTS), ids=str)
+@pytest.mark.parametrize(("site", "case"), slow_when_large(sites.in_turns(c_api_cases.FAULTS)), ids=str)
 def test_a_bad_value_leads_no_kernel_out_of_bounds(hip, device, site, case):
     c_api_cases.run_with_fault(device, Mirror(hip), case, site.dtype)
 
