@@ -9,7 +9,9 @@ import sequence_cases
 import torch
 from sequence_cases import CacheCase, differentiable
 
-from build_tools.kernels import split_tiling
+from build_tools.kernels import KERNEL_SOURCES, split_tiling
+
+DEFAULT_TILING_SOURCES = tuple(source for source in KERNEL_SOURCES if not split_tiling(source)[1])
 
 
 @dataclasses.dataclass(frozen=True)

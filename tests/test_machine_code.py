@@ -5,13 +5,14 @@ import re
 import subprocess
 
 import pytest
+from c_api_cases import DEFAULT_TILING_SOURCES
 from cases import PADDED_HEAD_SIZES
 from ci import IN_CI, LONG
 from support import c_compiler
 
 from build_tools import ROOT, report, seal, twins
 from build_tools.hot_loop import hot_loop
-from build_tools.kernels import KERNEL_SOURCES, build_code_objects, head_sizes, split_tiling
+from build_tools.kernels import build_code_objects, head_sizes, split_tiling
 from build_tools.machine_code import read_kernels
 
 # A whole target takes over a minute, so most are sampled. CI reads all that the limits name on one target per family.
@@ -21,7 +22,6 @@ FURTHER_TARGETS = ("gfx1010", "gfx1151", "gfx906", "gfx90a")  # Only a long run 
 if IN_CI:
     HEAD_SIZES["gfx1100"] = None
     HEAD_SIZES |= dict.fromkeys(FURTHER_TARGETS, (128,))
-DEFAULT_TILINGS = {"sources": [source for source in KERNEL_SOURCES if not split_tiling(source)[1]]}
 QUICK_SOURCES = ("forward", "backward", "vector", "vector_t1", "vector_backward")
 KINDS = {} if IN_CI else {"sources": QUICK_SOURCES, "dtypes": ["fp16"]}
 SMALL_REGISTER_FILE = 1024  # VGPRs per lane in one SIMD of gfx1102, allocated 16 at a time.
@@ -49,7 +49,7 @@ def host_argument_bytes(tmp_path_factory):
 
 @pytest.mark.parametrize("target", HEAD_SIZES)
 def test_resources(target, host_argument_bytes):
-    kinds = DEFAULT_TILINGS if target in FURTHER_TARGETS and not LONG else KINDS
+    kinds = {"sources": DEFAULT_TILING_SOURCES} if target in FURTHER_TARGETS and not LONG else KINDS
     items = build_code_objects([target], sizes=HEAD_SIZES[target], **kinds)
     found = [(item, kernel) for item in items for kernel in read_kernels(item)]
     assert len(found) >= 9

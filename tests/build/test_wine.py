@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import wine
+from c_api_cases import DEFAULT_TILING_SOURCES
 from fakes import (
     AWKWARD_NAME,
     SAMPLES,
@@ -26,7 +27,6 @@ pytestmark = [pytest.mark.wine, pytest.mark.install, linux_only]
 
 HERE = Path(__file__).parent
 SDK = "Program Files/AMD/ROCm"
-SOURCES = [name for name in kernels.KERNEL_SOURCES if not kernels.split_tiling(name)[1]]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def installed(windows, libraries):
         program = windows.drives["C"] / SDK / version / "bin" / "hipInfo"
         write_program(program, printing(text), windows.path(windows.python))
     source = copy_source(windows.home / "flash attn")
-    build_only(source, SOURCES)
+    build_only(source, DEFAULT_TILING_SOURCES)
     leftovers = {"HIP_PATH": r"C:\Program Files\AMD\ROCm\5.7\\", "CUDA_PATH": r"C:\Program Files\CUDA"}
     windows.run(windows.python, "-s", "-m", "pip", "install", ".", cwd=source, **leftovers)
     return windows.site / "flash_attn_rocm"
@@ -89,7 +89,9 @@ def test_pip_install_finds_the_card_and_uses_the_pinned_compiler(installed):
 
 def test_windows_builds_the_same_machine_code_as_linux(windows, installed, tmp_path):
     sources = windows.home / "flash attn" / "kernels"
-    items = kernels.build_code_objects(["gfx1100"], tmp_path, sources=SOURCES, dtypes=["bf16"], kernels=sources)
+    items = kernels.build_code_objects(
+        ["gfx1100"], tmp_path, sources=DEFAULT_TILING_SOURCES, dtypes=["bf16"], kernels=sources
+    )
     assert {"forward", "backward", "wide"} < {item.source for item in items}
     for item in items:
         expected = seal.sealed(item.path.read_bytes(), seal.sources_digest(sources))
