@@ -82,6 +82,11 @@ def test_choosing_workloads(run):
         run("no-such-shape")
 
 
+def test_nearby_shapes_take_the_place_of_the_list(run, monkeypatch):
+    monkeypatch.setattr(benchmark, "NEARBY_WORKLOADS", BEYOND_FORWARD)
+    assert re.findall(r"^### (tiny-\w+)", run("--nearby", "*d*"), re.MULTILINE) == ["tiny-backward", "tiny-paged"]
+
+
 def test_backward_packed_and_paged_calls_stand_beside_their_rivals(run, monkeypatch):
     monkeypatch.setattr(benchmark, "WORKLOADS", BEYOND_FORWARD)
     _, *sections, summary = run().split("### ")

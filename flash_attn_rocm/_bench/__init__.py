@@ -17,6 +17,7 @@ def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
         "Prints Markdown.",
     )
     parser.add_argument("patterns", nargs="*", type=str.lower, help="names or groups, with wildcards (default: all)")
+    parser.add_argument("--nearby", action="store_true", help="run another list, of odd lengths and other head counts")
     parser.add_argument("--device", type=str.lower, choices=("cuda", "cpu"), help="default: the GPU, if there is one")
     parser.add_argument("--rounds", type=int, default=15, help="timings of each contender (default: %(default)s)")
     parser.add_argument("--max-gflop", type=float, help=f"skip larger shapes (default: {CPU_GFLOP} on the CPU)")

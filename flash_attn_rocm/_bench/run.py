@@ -13,7 +13,7 @@ import flash_attn_rocm
 from flash_attn_rocm._availability import is_out_of_memory
 from flash_attn_rocm._bench import CPU_GFLOP, chart, measure, report
 from flash_attn_rocm._bench.contenders import OURS, SHARED, Contender, contenders, smallest_calls
-from flash_attn_rocm._bench.workloads import WORKLOADS, Workload
+from flash_attn_rocm._bench.workloads import NEARBY_WORKLOADS, WORKLOADS, Workload
 
 _WRONG = "wrong result"
 
@@ -71,7 +71,8 @@ def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tup
     if options.chart and (options.chart.suffix.lower() != ".svg" or not options.chart.parent.is_dir()):
         parser.error(f"--chart is {options.chart}; it must be an .svg file in a folder that exists")
     limit = options.max_gflop or (CPU_GFLOP if device.type == "cpu" else math.inf)
-    eligible = [workload for workload in WORKLOADS if workload.flops <= limit * 1e9]
+    listed = NEARBY_WORKLOADS if options.nearby else WORKLOADS
+    eligible = [workload for workload in listed if workload.flops <= limit * 1e9]
     chosen = set()
     for pattern in " ".join(options.patterns).replace(",", " ").split() or ["*"]:
         matches = {workload for workload in eligible if fnmatch.filter((workload.name, workload.group), pattern)}

@@ -1,6 +1,7 @@
 """The shapes that the benchmark runs."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -98,6 +99,37 @@ _PACKED = (
     Workload("varlen-short", "varlen", 16, 32, 32, 512, 512, 64, torch.float16, lengths=_SHORT),
 )
 
+# Odd lengths and other head counts, which show whether a speed holds between the round numbers.
+_NEARBY = (
+    Workload("llm-h28-q1", "decode", 1, 28, 4, 1, 3001, 128, torch.bfloat16),
+    Workload("llm-h40-q1", "decode", 2, 40, 8, 1, 5003, 128, torch.bfloat16),
+    Workload("llm-h16-q1", "decode", 3, 16, 16, 1, 2049, 128, torch.bfloat16),
+    Workload("llm-h64-q1", "decode", 6, 64, 8, 1, 8191, 128, torch.bfloat16),
+    Workload("llm-b19-q1", "decode", 19, 32, 8, 1, 1537, 128, torch.bfloat16),
+    Workload("llm-d64-q1", "decode", 5, 32, 8, 1, 6007, 64, torch.float16),
+    Workload("llm-h28", "prefill", 1, 28, 4, 777, 3001, 128, torch.bfloat16),
+    Workload("llm-h40", "prefill", 2, 40, 8, 1500, 5003, 128, torch.bfloat16),
+    Workload("llm-h16", "prefill", 3, 16, 16, 1023, 2049, 128, torch.bfloat16),
+    Workload("llm-h64", "prefill", 1, 64, 8, 2500, 8191, 128, torch.bfloat16),
+    Workload("sd15-self-72", "diffusion", 2, 8, 8, 5184, 5184, 40, torch.float16),
+    Workload("sd15-self-36", "diffusion", 2, 8, 8, 1296, 1296, 80, torch.float16),
+    Workload("sdxl-self-76x52", "diffusion", 2, 10, 10, 3952, 3952, 64, torch.float16),
+    Workload("sdxl-self-38x26", "diffusion", 2, 20, 20, 988, 988, 64, torch.float16),
+    Workload("sdxl-cross-154", "diffusion", 2, 20, 20, 988, 154, 64, torch.float16),
+    Workload("flux-odd", "diffusion", 1, 24, 24, 4429, 4429, 128, torch.bfloat16),
+    Workload("causal-h28", "causal", 1, 28, 4, 3001, 3001, 128, torch.bfloat16, causal=True),
+    Workload("causal-h40", "causal", 3, 40, 8, 1777, 1777, 128, torch.bfloat16, causal=True),
+    Workload("causal-d64", "causal", 2, 12, 12, 6007, 6007, 64, torch.float16, causal=True),
+    Workload("causal-d256", "causal", 2, 8, 8, 3333, 3333, 256, torch.bfloat16, causal=True),
+)
+
+
+def _backward_of(workloads: tuple[Workload, ...]) -> Iterator[Workload]:
+    for forward in workloads:
+        if forward.group in ("prefill", "diffusion", "causal"):
+            yield replace(forward, name=f"backward-{forward.name}", group="backward", backward=True)
+
+
 WORKLOADS = (
     *_FORWARD,
     *_PACKED,
@@ -107,9 +139,7 @@ WORKLOADS = (
         for size, decode in itertools.product((16, 256), _FORWARD)
         if decode.group == "decode"
     ),
-    *(
-        replace(forward, name=f"backward-{forward.name}", group="backward", backward=True)
-        for forward in _FORWARD
-        if forward.group in ("prefill", "diffusion", "causal")
-    ),
+    *_backward_of(_FORWARD),
 )
+
+NEARBY_WORKLOADS = (*_NEARBY, *_backward_of(_NEARBY))
