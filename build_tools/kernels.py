@@ -28,7 +28,9 @@ FAMILY_SOURCES: dict[str, dict[str, tuple[str, ...]]] = {
     **dict.fromkeys(("rdna1", "rdna2", "gcn"), _VECTOR_SOURCES),
 }
 _HOPPER = "sm_90"
-_HOPPER_SOURCES: dict[str, tuple[str, ...]] = dict.fromkeys(("hopper", "hopper_backward"), HALF_DTYPES)
+_HOPPER_SOURCES: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("hopper", "hopper_backward", "hopper_cluster"), HALF_DTYPES
+)
 KERNEL_SOURCES = tuple({**_MATRIX_SOURCES, **_VECTOR_SOURCES, **_HOPPER_SOURCES})
 
 AMD_KERNEL_FLAGS = ("-O3", "-std=c++20", "-Wall", "-Wextra")

@@ -25,10 +25,10 @@
   FAR_ENTRY(source, entry, Shape::kThreads, Loop<Shape>::Args) {                              \
     const auto &in_place = FAR_IN_PLACE(args);                                                \
     const far_forward_kernel_args &problem = *problem_of(&in_place);                          \
-    begin_stage<Shape>(&in_place);                                                            \
+    begin_stage(&in_place);                                                                   \
     const Work<Shape> work(problem, problem.first_block + block_index(), Shape::kTransposed); \
     if (work.has_row(0)) Loop<Shape>(in_place, work).run();                                   \
-    end_stage<Shape>();                                                                       \
+    end_stage(&in_place);                                                                     \
   }
 
 namespace far {
@@ -39,22 +39,20 @@ FAR_DEVICE const far_forward_kernel_args *problem_of(const far_forward_kernel_ar
 FAR_DEVICE const far_forward_kernel_args *problem_of(const far_backward_kernel_args *args) { return &args->problem; }
 
 // Where a stage may start before the one ahead of it has ended (see far_stage): a merge kernel waits for its loop, and
-// dQ's loop for the deltas. Only then does that release dK's loop, which needs them too and runs beside it. That one
-// must not end first, since later work waits for it alone.
-template <class S>
-FAR_DEVICE void begin_stage(const far_forward_kernel_args *) {
+// the first backward loop for the deltas. Only then does that release the second, which needs them too and runs beside
+// it. That one must not end first, since later work waits for it alone.
+FAR_DEVICE void begin_stage(const far_forward_kernel_args *) { release_next_kernel(); }
+FAR_DEVICE void end_stage(const far_forward_kernel_args *) {}
+
+template <class BackwardArgs>
+FAR_DEVICE void begin_stage(const BackwardArgs *args) {
+  if (args->follows) return;
+  await_previous_kernel();
   release_next_kernel();
 }
-template <class S>
-FAR_DEVICE void begin_stage(const far_backward_kernel_args *) {
-  if constexpr (!S::kTransposed) {
-    await_previous_kernel();
-    release_next_kernel();
-  }
-}
-template <class S>
-FAR_DEVICE void end_stage() {
-  if constexpr (S::kTransposed) outlast_previous_kernel();
+template <class BackwardArgs>
+FAR_DEVICE void end_stage(const BackwardArgs *args) {
+  if (args->follows) outlast_previous_kernel();
 }
 
 // This code object's entry in a table of tiles.

@@ -92,6 +92,7 @@ typedef struct far_backward_kernel_args {
   float *deltas;                  /* [outputs]: the output times its gradient, less the LSE's gradient. */
   int passing_heads;              /* Heads of problem.k for each of problem.q: in the transposed problem, the group. */
   float softmax_scale;
+  int follows; /* This loop is the second of the two. */
 } far_backward_kernel_args;
 
 /* See far_append_args. problem.out takes the rotated queries. These tensors are aligned to their elements only. */

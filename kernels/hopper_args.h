@@ -56,7 +56,7 @@ typedef struct far_hopper_kernel_args {
   int group_shift;            /* log2(problem.group) */
   int key_head_uses;          /* How many of the problem's key heads are one and the same. */
   int tile_rows, merged_rows; /* The second is less where no tile is full. */
-  int passing_heads;          /* These two are the backward pass's. */
+  int passing_heads, follows; /* These and the deltas are as in far_backward_kernel_args. */
   const float *deltas;
   struct {
     unsigned batch, token;

@@ -14,14 +14,15 @@ using Keys = HopperBackwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.keys, true>;
 FAR_ENTRY(hopper_backward, deltas, FAR_ROW_KERNEL_THREADS, far_backward_kernel_args) { find_deltas<kBuiltDtype>(args); }
 
 FAR_HOPPER_ENTRY(hopper_backward, queries_plain, Queries::kThreads) {
-  await_previous_kernel();
-  release_next_kernel();
+  begin_stage(&args);
   feed_and_consume<HopperBackwardLoop, Queries>(args);
+  end_stage(&args);
 }
 
 FAR_HOPPER_ENTRY(hopper_backward, keys_plain, Keys::kThreads) {
+  begin_stage(&args);
   feed_and_consume<HopperBackwardLoop, Keys>(args);
-  outlast_previous_kernel();
+  end_stage(&args);
 }
 
 }  // namespace far

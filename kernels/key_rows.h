@@ -62,16 +62,18 @@ class Pages {
         last_page_(sequences.cache_entries - 1) {}
 
   // Where a block of FAR_BLOCK keys starts, which no page's end divides. The table may hold anything.
+  FAR_DEVICE u32 page(u32 block) const { return smaller(listed_page(block), last_page_); }
+  FAR_DEVICE u32 first_token(u32 block) const { return (block - column(block) * page_blocks_) * FAR_BLOCK; }
   FAR_DEVICE i64 block_offset(u32 block, i64 page_stride, i64 token_stride) const {
-    const u32 page = smaller(listed_page(block), last_page_);
-    return page * page_stride + (block - column(block) * page_blocks_) * FAR_BLOCK * token_stride;
+    return page(block) * page_stride + first_token(block) * token_stride;
   }
 
+  FAR_DEVICE const int *entry(u32 block) const { return table_ + column(block); }
   FAR_DEVICE bool is_valid(u32 block) const { return listed_page(block) <= last_page_; }
 
  private:
   FAR_DEVICE u32 column(u32 block) const { return static_cast<u32>(static_cast<u64>(block) * multiplier_ >> shift_); }
-  FAR_DEVICE u32 listed_page(u32 block) const { return load_constant(table_ + column(block)); }
+  FAR_DEVICE u32 listed_page(u32 block) const { return load_constant(entry(block)); }
 
   const int *table_;
   u32 page_blocks_, multiplier_, shift_, last_page_;

@@ -21,6 +21,7 @@
 #define FAR_VECTOR_BACKWARD_HEAD_SIZES 64, 128, 256
 #define FAR_HOPPER_HEAD_SIZES 32, 48, 64, 80, 96, 128, 160, 192, 256
 #define FAR_HOPPER_BACKWARD_HEAD_SIZES 32, 48, 64, 80, 96, 128
+#define FAR_HOPPER_CLUSTER_HEAD_SIZES 64, 128, 256
 #define FAR_APPEND_HEAD_SIZES 1024
 
 /* Those that most models have come in alternative tilings too, from the sources <source>_t<tiling>. */
@@ -117,6 +118,15 @@ typedef struct far_hopper_backward_tile_set {
   far_hopper_tile queries, keys;
 } far_hopper_backward_tile_set;
 
+/* hopper_cluster.hip: each wave has all rows, and takes FAR_BLOCK keys in a step. */
+enum { FAR_LARGEST_CLUSTER = 8 }; /* Workgroups. */
+
+typedef struct far_cluster_tile {
+  int head_size;
+  int waves;  /* Per workgroup. */
+  int stages; /* Buffers of K and V, per wave. */
+} far_cluster_tile;
+
 /* A matrix family's tilings from 1 up. The kernels for which they give no tile exist in tiling 0 alone. */
 typedef struct far_alternatives {
   far_tile_set forward[FAR_ALTERNATIVES][FAR_ALTERNATIVE_SIZES];
@@ -171,6 +181,11 @@ typedef struct far_alternatives {
        (own_operands) * (tile).own_buffers * (tile).consumers * FAR_CONSUMER_ROWS + 2 * (tile).stages * (tile).keys, \
        head_size) +                                                                                                  \
    4 * (own_operands) * (tile).stages * (tile).keys + 1024)
+
+/* The buffers and Q; then 32 bytes for each four channels that arrive, and a barrier. */
+#define FAR_CLUSTER_SHARED_BYTES(tile)                                                     \
+  (FAR_NVIDIA_ROWS((2 * (tile).waves * (tile).stages + 1) * FAR_BLOCK, (tile).head_size) + \
+   32 * (FAR_BLOCK * (tile).head_size / 4 + FAR_LARGEST_CLUSTER) + 16)
 
 /* A vector workgroup's extents. */
 #define FAR_VECTOR_ROWS(tile) ((tile).threads / (tile).row_lanes * (tile).thread_rows)

@@ -93,6 +93,8 @@ def every_kernel(source, size):
         return (NAMED["cache-leftpad-chunk"], NAMED["paged-across-pages"])
     if source == "hopper":
         return tuple(_every_hopper_kernel(size))
+    if source == "hopper_cluster":
+        return tuple(_every_cluster_kernel(size))
     if source == "hopper_backward":
         return (Gradients(cases.Case(f"hopper-backward-d{size}", 331, 339, size, heads=2, key_heads=1)),)
     if source.endswith("backward"):
@@ -111,15 +113,21 @@ def _every_alternative_kernel(base, size):
     return [tiles, *(case for case in cases.every_kernel(size) if case.name.startswith(("key-mask", "decode")))]
 
 
-HOPPER_MULTIPROCESSORS = 2
+HOPPER_MULTIPROCESSORS = {"hopper": 2, "hopper_backward": 2, "hopper_cluster": 16}  # For every_kernel().
 
 
 def _every_hopper_kernel(size):
-    """On HOPPER_MULTIPROCESSORS: each height of tile, round every ring of buffers; then claimed and shared tiles."""
+    """Each height of tile, round every ring of buffers; then claimed and shared tiles."""
     for queries in (61, 125, 189):
         yield cases.Case(f"hopper-{queries}-d{size}", queries, 331, size, heads=20)
     yield cases.Case(f"hopper-claimed-d{size}", 700, 700, size, heads=2, causal=True)
     yield cases.Case(f"hopper-shared-d{size}", 61, 3001, size, heads=3)
+
+
+def _every_cluster_kernel(size):
+    """One cluster for each key head, then several and a merge."""
+    yield cases.Case(f"cluster-d{size}", 2, 1331, size, heads=14, key_heads=2, causal=True)
+    yield CacheCase(f"cluster-paged-d{size}", 1, (4500,), size, heads=3, key_heads=1, page_size=48)
 
 
 def of_source(kernels, source):

@@ -34,6 +34,20 @@ _SHAPES = (
 _HALF_EMPTY = CacheCase("mostly-empty-cache", 16, (700,), 128, heads=8, key_heads=2, spare=20000, causal=True)
 CASES = (_HALF_EMPTY, *c_api_cases.OTHER_SMALL, *c_api_cases.MEDIUM, *_SHAPES, *map(Gradients, _SHAPES[:6]))
 
+# Each has one key head.
+FEW_ROWS = (
+    Case("most-rows", 1, 5001, 128, heads=16, key_heads=1),
+    Case("most-tokens", 16, 2100, 256, causal=True),
+    Case("more-queries-than-keys", 9, 5, causal=True),
+    Case("two-sided-window", 5, 9000, 96, heads=3, key_heads=1, window_size=(4500, 2), layout="sliced"),
+    Case("narrow", 1, 700, 24, value_head_size=8),
+    Case("peaked", 1, 4700, 128, heads=5, key_heads=1, softmax_scale=12.0),
+    CacheCase("empty", 2, (0,), spare=9000),
+    CacheCase("left-padded", 1, (5000,), 160, heads=2, key_heads=1, leftpad=(37,), appended=1),
+    CacheCase("many-page-lookups", 1, (40001,), 128, heads=4, key_heads=1, page_size=16),
+    CacheCase("paged-window", 3, (9000,), heads=2, key_heads=1, page_size=80, window_size=(4990, 0)),
+)
+
 
 def is_plain(case):
     case = c_api_cases.forward_of(case)
@@ -47,7 +61,7 @@ def run_twice(device, case, dtype):
 
 @pytest.mark.parametrize(("source", "dtype", "size"), [x for x in variants("sm_90") if x[0].startswith("hopper")])
 def test_every_kernel(source, dtype, size):
-    with open_hopper(HOPPER_MULTIPROCESSORS) as device, kernels_run() as ran:
+    with open_hopper(HOPPER_MULTIPROCESSORS[source]) as device, kernels_run() as ran:
         for case in c_api_cases.every_kernel(source, size):
             run_twice(device, case, dtype)
     assert c_api_cases.of_source(ran, source) == device.kernels_in(source, dtype, size)
@@ -59,6 +73,15 @@ def test_accuracy(case, dtype):
     for multiprocessors in (1, 7, 132):
         with open_hopper(multiprocessors) as device:
             run_twice(device, case, dtype)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("case", FEW_ROWS, ids=str)
+def test_clusters_of_every_size(case, dtype):
+    for multiprocessors in (4, 5, 6, 7, 10, 132):
+        with open_hopper(multiprocessors) as device, kernels_run() as ran:
+            run_twice(device, case, dtype)
+        assert {"hopper_cluster" in name for name in c_api_cases.of_source(ran, "hopper_cluster")} == {True}
 
 
 def test_the_shared_loop_can_be_chosen():

@@ -33,6 +33,7 @@ KINDS = {
 HOPPER_KINDS = {
     *(f"hopper_{entry}" for entry in ("rows64", "rows128", "rows192", "reset", "merge")),
     *(f"hopper_backward_{entry}" for entry in ("deltas", "queries_plain", "keys_plain")),
+    *(f"hopper_cluster_{entry}" for entry in ("decode", "paged_decode", "merge")),
 }
 
 

@@ -95,11 +95,15 @@ def test_accuracy(hip, device, site, case):
     c_api_cases.run_and_check(device, Mirror(hip), case, site.dtype)
 
 
-def splits_dk(hip, case, multiprocessors, **more):
+def backward_kernels(hip, case, multiprocessors, **more):
     tensors, options = case.inputs(torch.bfloat16, "cpu")
     with hip.open_target("gfx1201", multiprocessors) as device, hip.launches(lambda _: 0) as launches:
         device.gradients(Mirror(hip), tensors, options | more, *case.result_gradients(torch.bfloat16, "cpu"))
-    return any("backward_merge" in launch.kernel for launch in launches)
+    return [launch.kernel for launch in launches if "backward" in launch.kernel]
+
+
+def splits_dk(hip, case, multiprocessors, **more):
+    return "merge" in backward_kernels(hip, case, multiprocessors, **more)[-1]
 
 
 @pytest.mark.parametrize("name", ["many-queries-few-keys", "one-key-head-causal", "few-keys-every-option"])
@@ -111,6 +115,11 @@ def test_dk_is_split_only_on_a_gpu_that_it_would_not_fill(hip, name, multiproces
 @pytest.mark.parametrize(("window", "splits"), [((-1, 0), True), ((500, 0), False)])
 def test_only_tiles_that_taper_are_split_on_a_full_gpu(hip, window, splits):
     assert splits_dk(hip, Case("long", 2048, 2048, 32, heads=8, key_heads=1), 16, window_size=window) == splits
+
+
+@pytest.mark.parametrize(("queries", "keys", "first"), [(900, 19, "keys"), (19, 900, "queries")])
+def test_the_backward_loop_with_fewer_tiles_starts_first(hip, queries, keys, first):
+    assert f"backward_{first}" in backward_kernels(hip, Case("uneven", queries, keys, 32), 1)[1]
 
 
 @pytest.mark.parametrize(("causal", "splits"), [(False, True), (True, False)])

@@ -28,20 +28,24 @@ far_status far_backward_workspace(const far_device *device, const far_backward_a
 
 static far_status backward_on_gpu(far_device *device, const far_backward_args *args, far_error *error) {
   far_backward_plan plan = far_plan_backward(device->family, device->multiprocessors, args);
-  far_stage stages[] = {
-      {FAR_DELTAS, plan.delta_grid, &plan.queries.kernel_args.problem},
-      {plan.queries.entry, plan.queries.grid, &plan.queries.kernel_args.problem},
-      {plan.keys.entry, plan.keys.grid, &plan.keys.kernel_args.problem},
-      {FAR_MERGE, plan.merge_grid, &plan.keys.kernel_args.problem},
-  };
+  far_stage queries = {plan.queries.entry, plan.queries.grid, &plan.queries.kernel_args.problem};
+  far_stage keys = {plan.keys.entry, plan.keys.grid, &plan.keys.kernel_args.problem};
+  bool keys_first = plan.queries.kernel_args.follows;
   far_hopper_backward_plan hopper;
   if (far_suits_hopper_backward(device->family, args)) {
     far_plan_hopper_backward(device->family, device->multiprocessors, args, &hopper);
-    FAR_TRY(far_stage_hopper_pass(device, &hopper.queries, &stages[1], error));
-    FAR_TRY(far_stage_hopper_pass(device, &hopper.keys, &stages[2], error));
+    FAR_TRY(far_stage_hopper_pass(device, &hopper.queries, &queries, error));
+    FAR_TRY(far_stage_hopper_pass(device, &hopper.keys, &keys, error));
+    keys_first = hopper.queries.kernel_args.follows;
     plan.variant = hopper.variant;
-    stages[3].grid = (far_grid){0};
+    plan.merge_grid = (far_grid){0};
   }
+  const far_stage stages[] = {
+      {FAR_DELTAS, plan.delta_grid, &plan.queries.kernel_args.problem},
+      keys_first ? keys : queries,
+      keys_first ? queries : keys,
+      {FAR_MERGE, plan.merge_grid, &plan.keys.kernel_args.problem},
+  };
   const size_t workspace_bytes = far_plan_backward_workspace(device->family, device->multiprocessors, args);
   return far_launch_stages(device, &plan.variant, stages, 4, args->forward, workspace_bytes, error);
 }

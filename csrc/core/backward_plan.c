@@ -126,5 +126,7 @@ far_backward_plan far_plan_backward(const far_family *family, int multiprocessor
       forward);
   plan_gradients(&plan.keys, keys_loop(family, multiprocessors, &plan.variant, FAR_KEYS_PLAIN, forward), &keys);
   if (plan.keys.kernel_args.problem.splits > 1) plan_merge(&plan, forward);
+  plan.queries.kernel_args.follows = far_keys_go_first(plan.queries.grid.blocks, plan.keys.grid.blocks);
+  plan.keys.kernel_args.follows = !plan.queries.kernel_args.follows;
   return plan;
 }

@@ -20,6 +20,12 @@ typedef struct far_backward_plan {
 /* See far_backward_kernel_args. */
 far_forward_args far_transposed(const far_backward_args *args);
 
+/* The two loops do about the same work, so the one with fewer tiles has the longer ones. Where they overlap, that one
+ * should start first. */
+static inline bool far_keys_go_first(uint32_t query_tiles, uint32_t key_tiles) {
+  return key_tiles > 0 && key_tiles < query_tiles;
+}
+
 far_backward_plan far_plan_backward(const far_family *family, int multiprocessors, const far_backward_args *args);
 
 /* The deltas, and the partial gradients of any plan of these sizes, whatever the strides and score options. */

@@ -1,4 +1,5 @@
 /* The forward pass: validate, plan, launch. */
+#include "core/cluster_plan.h"
 #include "core/error.h"
 #include "core/launch.h"
 #include "core/validate.h"
@@ -22,6 +23,10 @@ far_status far_forward_workspace(const far_device *device, const far_forward_arg
     far_plan_hopper(device->family, device->multiprocessors, &problem, &plan);
     *bytes = FAR_LARGER(*bytes, plan.workspace_bytes);
   }
+  if (launches && far_may_suit_clusters(device->family, device->multiprocessors, &problem)) {
+    const far_plan plan = far_plan_clusters(device->family, device->multiprocessors, &problem);
+    *bytes = FAR_LARGER(*bytes, plan.workspace_bytes);
+  }
   return FAR_OK;
 }
 
@@ -36,7 +41,9 @@ static far_status forward_on_hopper(far_device *device, const far_forward_args *
 
 static far_status forward_on_gpu(far_device *device, const far_forward_args *args, far_error *error) {
   if (far_suits_hopper(device->family, device->multiprocessors, args)) return forward_on_hopper(device, args, error);
-  far_plan plan = far_plan_forward(device->family, device->multiprocessors, args);
+  far_plan plan = far_suits_clusters(device->family, device->multiprocessors, args)
+                      ? far_plan_clusters(device->family, device->multiprocessors, args)
+                      : far_plan_forward(device->family, device->multiprocessors, args);
   const far_stage stages[] = {{plan.entry, plan.grid, &plan.kernel_args},
                               {FAR_MERGE, plan.merge_grid, &plan.kernel_args}};
   return far_launch_stages(device, &plan.variant, stages, 2, args, plan.workspace_bytes, error);

@@ -32,6 +32,11 @@ bool far_suits_plain_kernel(const far_geometry *geometry, const far_forward_args
   return far_suits_special_kernel(geometry, args) && far_has_plain_scores(args);
 }
 
+bool far_has_own_kernel(const far_family *family, const far_forward_args *args, int64_t largest_head_size) {
+  return family->is_hopper && args->tiling == 0 && args->dtype != FAR_FLOAT32 &&
+         FAR_LARGER(args->head_size, args->value_head_size) <= largest_head_size;
+}
+
 /* For a packed problem, see packed_sequence() in kernels/sequence.h. */
 int64_t far_row_tiles(const far_forward_args *args, const far_geometry *geometry) {
   const int64_t rows = far_query_extents(args).tokens * far_group(args);
@@ -43,25 +48,32 @@ int64_t far_visible_keys(const far_forward_args *args, const far_geometry *geome
   return far_smaller(args->key_length, args->window_left + args->window_right + tile_tokens);
 }
 
-/* Splits the keys only while all workgroups still run at once. */
-static int64_t forward_splits(const far_loop *loop, int64_t keys, int64_t unsplit_blocks) {
-  const int64_t slots = (int64_t)loop->multiprocessors * loop->variant->entries[loop->entry].resident;
-  const int64_t least_keys = far_is_decode_entry(loop->entry) ? LEAST_DECODE_KEYS : LEAST_SPLIT_KEYS;
-  return far_smaller(slots / unsplit_blocks, keys / least_keys);
+static int64_t places(const far_loop *loop) {
+  return (int64_t)loop->multiprocessors * loop->variant->entries[loop->entry].resident;
 }
 
-/* An estimate that has not been timed. Equal tiles are split only to occupy idle multiprocessors. Under a causal mask
- * with no window they taper to nothing, so the mean is half the longest, and it takes two rounds of them for all to end
- * together. `args` is the transposed problem. */
+/* Splits the keys while all workgroups still run at once. Large tiles that are too many to halve, but leave a third of
+ * the GPU idle, run in two rounds of thirds instead. Both rules were measured on Hopper. */
+static int64_t forward_splits(const far_loop *loop, int64_t keys, int64_t unsplit_blocks) {
+  const int64_t at_once = places(loop) / unsplit_blocks;
+  if (far_is_decode_entry(loop->entry)) return far_smaller(at_once, keys / LEAST_DECODE_KEYS);
+  const bool in_thirds = at_once == 1 && 2 * places(loop) / unsplit_blocks == 3 && keys / LEAST_SPLIT_KEYS > 3;
+  return in_thirds ? 3 : far_smaller(at_once, keys / LEAST_SPLIT_KEYS);
+}
+
+/* Measured on Hopper. Short tiles are split only to occupy idle multiprocessors. Long ones are split into two rounds if
+ * they leave a quarter of the places empty, or if they taper to nothing, as under a causal mask with no window: then
+ * the mean is half the longest. `args` is the transposed problem. */
 static int64_t gradient_splits(const far_loop *loop, const far_forward_args *args, int64_t keys,
                                int64_t unsplit_blocks) {
   const int64_t seen = far_smaller(keys, args->window_left + args->query_length);
   const int64_t long_enough = seen * loop->passing_heads / LEAST_SPLIT_KEYS;
+  const int64_t two_rounds = far_smaller(far_divide_up(2 * places(loop), unsplit_blocks), long_enough / 2);
   const bool tapers =
       args->window_left == 0 && args->window_right >= args->query_length && args->key_length >= args->query_length;
-  if (!tapers) return far_smaller(loop->multiprocessors / unsplit_blocks, long_enough);
-  const int64_t slots = (int64_t)loop->multiprocessors * loop->variant->entries[loop->entry].resident;
-  return far_smaller(far_divide_up(2 * slots, unsplit_blocks), long_enough / 2);
+  if (tapers) return two_rounds;
+  const int64_t one_each = far_smaller((loop->multiprocessors + unsplit_blocks / 2) / unsplit_blocks, long_enough);
+  return unsplit_blocks * 4 < places(loop) * 3 ? FAR_LARGER(one_each, two_rounds) : one_each;
 }
 
 /* The caller's choice, if there is one, within what the kernels can count in 32 bits. */

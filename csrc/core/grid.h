@@ -39,6 +39,9 @@ int64_t far_choose_section(const far_family *family, const far_forward_args *arg
 /* For a kernel whose workgroups each take a few `items`, and finish at once. */
 far_grid far_plan_items(int64_t items, int64_t items_per_block, const far_geometry *geometry);
 
+/* Whether the GPU has a loop of its own for the dtype and head sizes, and the call allows it. */
+bool far_has_own_kernel(const far_family *family, const far_forward_args *args, int64_t largest_head_size);
+
 /* No option but causal and window masks; or those, and a mask that is the same for all of a key head's rows. */
 bool far_has_plain_scores(const far_forward_args *args);
 bool far_has_key_mask(const far_forward_args *args);

@@ -42,8 +42,7 @@ static bool can_map_all(const far_forward_args *args, const far_tensor *q, const
 }
 
 static bool has_kernel(const far_family *family, const far_forward_args *args, int64_t largest_head_size) {
-  return family->is_hopper && args->tiling == 0 && args->dtype != FAR_FLOAT32 && !args->block_table &&
-         FAR_LARGER(args->head_size, args->value_head_size) <= largest_head_size &&
+  return far_has_own_kernel(family, args, largest_head_size) && !args->block_table &&
          far_query_extents(args).tokens > 0 && far_key_extents(args).tokens > 0;
 }
 
@@ -267,4 +266,7 @@ void far_plan_hopper_backward(const far_family *family, int multiprocessors, con
   plan_gradients(&plan->keys, family, multiprocessors, &plan->variant, FAR_KEYS_PLAIN, &keys, far_group(queries),
                  (const far_tensor *[FAR_MAP_COUNT]){&keys.q, &keys.k, &keys.v, &args->k_gradient, &queries->v,
                                                      &args->v_gradient});
+  far_hopper_kernel_args *dq = &plan->queries.kernel_args, *dk = &plan->keys.kernel_args;
+  dq->follows = far_keys_go_first(dq->schedule.whole_tiles, dk->schedule.whole_tiles);
+  dk->follows = !dq->follows;
 }

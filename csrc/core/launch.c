@@ -13,6 +13,7 @@ static far_status launch_stage(const far_device *device, const far_geometry *geo
   far_launch launch = {
       .threads = (uint32_t)geometry->threads,
       .shared_bytes = (uint32_t)geometry->shared_bytes,
+      .cluster = (uint32_t)geometry->cluster,
       .stream = args->stream,
       .argument = stage->kernel_args,
   };

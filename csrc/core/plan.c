@@ -22,7 +22,7 @@ static far_entry choose_entry(const far_variant *variant, const far_forward_args
   return suits ? FAR_KEY_MASK : FAR_GENERAL;
 }
 
-static void plan_merge(far_plan *plan, const far_forward_args *args) {
+void far_plan_merge(far_plan *plan, const far_forward_args *args) {
   far_forward_kernel_args *kernel = &plan->kernel_args;
   const int64_t outputs = far_rows(far_query_extents(args));
   const size_t partials = (size_t)(outputs * kernel->splits);
@@ -47,7 +47,7 @@ static far_plan make_plan(const far_family *family, int multiprocessors, const f
       family,       multiprocessors, variant, entry, .partial_channels = args->value_head_size, .passing_heads = 1,
       .products = 2};
   plan.grid = far_plan_loop(&loop, args, &plan.kernel_args);
-  if (plan.kernel_args.splits > 1) plan_merge(&plan, args);
+  if (plan.kernel_args.splits > 1) far_plan_merge(&plan, args);
   return plan;
 }
 

@@ -19,6 +19,9 @@ far_plan far_plan_forward(const far_family *family, int multiprocessors, const f
 /* Enough for any plan of these sizes, whatever the strides and score options. */
 size_t far_plan_workspace(const far_family *family, int multiprocessors, const far_forward_args *args);
 
+/* The workspace and the merge kernel of a plan that splits the keys. */
+void far_plan_merge(far_plan *plan, const far_forward_args *args);
+
 typedef struct far_append_plan {
   far_variant variant;
   far_grid grid;

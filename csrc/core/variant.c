@@ -9,6 +9,7 @@ static const int vector_sizes[] = {FAR_VECTOR_HEAD_SIZES};
 static const int backward_sizes[] = {FAR_BACKWARD_HEAD_SIZES};
 static const int hopper_sizes[] = {FAR_HOPPER_HEAD_SIZES};
 static const int hopper_backward_sizes[] = {FAR_HOPPER_BACKWARD_HEAD_SIZES};
+static const int cluster_sizes[] = {FAR_HOPPER_CLUSTER_HEAD_SIZES};
 static const int vector_backward_sizes[] = {FAR_VECTOR_BACKWARD_HEAD_SIZES};
 enum {
   FORWARD_COUNT = sizeof forward_sizes / sizeof(int),
@@ -19,8 +20,10 @@ enum {
   FIRST_BACKWARD_ALTERNATIVE = FIRST_ALTERNATIVE + FAR_ALTERNATIVES * FAR_ALTERNATIVE_SIZES,
   FIRST_HOPPER = FIRST_BACKWARD_ALTERNATIVE + FAR_BACKWARD_ALTERNATIVE_SIZES,
   FIRST_HOPPER_BACKWARD = FIRST_HOPPER + sizeof hopper_sizes / sizeof(int),
-  APPEND = FIRST_HOPPER_BACKWARD + sizeof hopper_backward_sizes / sizeof(int),
-  RESIDENT_VECTOR_DECODERS = 4, /* Workgroups; shared memory limits them. */
+  FIRST_CLUSTER = FIRST_HOPPER_BACKWARD + sizeof hopper_backward_sizes / sizeof(int),
+  APPEND = FIRST_CLUSTER + sizeof cluster_sizes / sizeof(int),
+  HOPPER_SHARED_BYTES = 226 * 1024, /* Of a multiprocessor, less what two workgroups reserve. */
+  RESIDENT_VECTOR_DECODERS = 4,     /* Workgroups; shared memory limits them. */
 };
 /* On one device a dtype has either the matrix variants or the vector ones. */
 _Static_assert(APPEND + 1 <= FAR_MOST_VARIANTS, "each variant needs an index");
@@ -278,6 +281,27 @@ far_variant far_choose_hopper_backward_variant(const far_forward_args *args) {
       .entries[FAR_DELTAS] = {.threads = FAR_ROW_KERNEL_THREADS},
       .entries[FAR_QUERIES_PLAIN] = hopper_geometry(tiles->head_size, tiles->queries, 2),
       .entries[FAR_KEYS_PLAIN] = hopper_geometry(tiles->head_size, tiles->keys, 2),
+  };
+}
+
+far_variant far_choose_cluster_variant(const far_family *family, const far_forward_args *args) {
+  const int index = first_at_least(cluster_sizes, (int)FAR_LARGER(args->head_size, args->value_head_size));
+  const far_cluster_tile tile = far_hopper_cluster_tiles[index];
+  const far_geometry geometry = {
+      .threads = tile.waves * family->wave_size,
+      .rows = FAR_BLOCK,
+      .keys = tile.waves * FAR_BLOCK,
+      .shared_bytes = FAR_CLUSTER_SHARED_BYTES(tile),
+      .resident = HOPPER_SHARED_BYTES / FAR_CLUSTER_SHARED_BYTES(tile),
+  };
+  return (far_variant){
+      .source = "hopper_cluster",
+      .dtype = (far_dtype)args->dtype,
+      .head_size = tile.head_size,
+      .index = FIRST_CLUSTER + index,
+      .entries[FAR_DECODE] = geometry,
+      .entries[FAR_PAGED_DECODE] = geometry,
+      .entries[FAR_MERGE] = {.threads = FAR_MERGE_THREADS},
   };
 }
 

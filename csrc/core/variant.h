@@ -36,9 +36,10 @@ typedef struct far_geometry {
   int shared_bytes; /* To request at launch. */
   int resident;     /* How many workgroups fill one multiprocessor. */
   int step_ns;      /* Hopper's own loop only. */
+  int cluster;      /* Workgroups that are launched as one cluster, or 0. The planner sets it. */
 } far_geometry;
 
-enum { FAR_MOST_VARIANTS = 46 }; /* Per dtype. */
+enum { FAR_MOST_VARIANTS = 49 }; /* Per dtype. */
 
 /* Built from kernels/<source>.hip into <source>_<dtype>_d<head_size>, with symbols
  * <source>_<entry>_<dtype>_d<head_size>. */
@@ -56,6 +57,7 @@ far_variant far_choose_variant(const far_family *family, const far_forward_args 
 far_variant far_choose_backward_variant(const far_family *family, const far_forward_args *args, int tiling);
 far_variant far_choose_hopper_variant(const far_forward_args *args);
 far_variant far_choose_hopper_backward_variant(const far_forward_args *args);
+far_variant far_choose_cluster_variant(const far_family *family, const far_forward_args *args);
 far_variant far_choose_append_variant(far_dtype dtype);
 
 #endif

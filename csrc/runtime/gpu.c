@@ -10,6 +10,7 @@
 /* Constants of the two APIs. The first two have the same values in both. */
 enum { GPU_OUT_OF_MEMORY = 2, CAPTURE_MODE_RELAXED = 2, CUDA_MAX_DYNAMIC_SHARED_BYTES = 8 };
 enum {
+  CUDA_CLUSTER_SHAPE = 4,
   CUDA_STARTS_EARLY = 6,
   CUDA_MAP_OF_UINT16 = 1,
   CUDA_SWIZZLE_128 = 3,
@@ -23,6 +24,7 @@ typedef struct cuda_attribute {
   int id;
   union {
     int flag;
+    unsigned shape[3];
     uint64_t room[8];
   } value;
 } cuda_attribute;
@@ -247,10 +249,12 @@ far_status far_gpu_find_function(const far_gpu *gpu, const far_module *module, c
 far_status far_gpu_launch(const far_gpu *gpu, far_function *function, const far_launch *launch, far_error *error) {
   void *arguments[] = {launch->argument};
   int code = 0;
-  if (launch->starts_early) {
-    cuda_attribute early = {CUDA_STARTS_EARLY, {.flag = 1}};
+  if (launch->starts_early || launch->cluster) {
+    cuda_attribute attributes[] = {{CUDA_STARTS_EARLY, {.flag = launch->starts_early}},
+                                   {CUDA_CLUSTER_SHAPE, {.shape = {launch->cluster, 1, 1}}}};
     const cuda_launch whole = {
-        {launch->blocks, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes, launch->stream, &early, 1};
+        {launch->blocks, 1, 1}, {launch->threads, 1, 1}, launch->shared_bytes, launch->stream, attributes,
+        launch->cluster ? 2 : 1};
     code = gpu->cuda.launch_with(&whole, function, arguments, NULL);
   } else {
     code = gpu->launch(function, launch->blocks, 1, 1, launch->threads, 1, 1, launch->shared_bytes, launch->stream,

@@ -31,6 +31,7 @@ typedef struct far_launch {
   uint32_t blocks, threads, shared_bytes;
   void *stream;
   void *argument;
+  uint32_t cluster;  /* Hopper: unless 0, the blocks in each cluster. */
   bool starts_early; /* Hopper: as soon as the kernel before it allows. */
 } far_launch;
 

@@ -54,3 +54,9 @@ FAR_TABLE far_hopper_backward_tile_set far_hopper_own_backward_tiles[] = {
      .queries = {.consumers = 2, .keys = 64, .stages = 3, .own_buffers = 2, .step_ns = 0},
      .keys = {.consumers = 2, .keys = 64, .stages = 3, .own_buffers = 2, .step_ns = 0}},
 };
+
+FAR_TABLE far_cluster_tile far_hopper_cluster_tiles[] = {
+    {.head_size = 64, .waves = 8, .stages = 2},
+    {.head_size = 128, .waves = 4, .stages = 2},
+    {.head_size = 256, .waves = 4, .stages = 2},
+};

@@ -66,8 +66,10 @@ def run_hopper():
     """Head size 64 has the tallest tile, and 256 another way to store."""
     sources = (("hopper", 64), ("hopper", 256), ("hopper_backward", 128))
     more = (case for source, size in sources for case in every_kernel(source, size))
-    with on_nvidia.open_hopper(c_api_cases.HOPPER_MULTIPROCESSORS) as device:
-        return run_cases(lambda _: device, ["fp16"], (*CASES, *more))
+    with on_nvidia.open_hopper(c_api_cases.HOPPER_MULTIPROCESSORS["hopper"]) as device:
+        ran = run_cases(lambda _: device, ["fp16"], (*CASES, *more))
+    with on_nvidia.open_hopper(c_api_cases.HOPPER_MULTIPROCESSORS["hopper_cluster"]) as device:
+        return ran | run_cases(lambda _: device, ["fp16"], every_kernel("hopper_cluster", 128))
 
 
 def run_radeon(target):

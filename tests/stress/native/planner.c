@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/cluster_plan.h"
 #include "core/device.h"
 #include "core/validate.h"
 #include "stress.h"
@@ -127,6 +128,16 @@ static void check_hopper_forward(const far_device *device, const far_forward_arg
               FAR_MERGE_THREADS);
 }
 
+static void check_clusters(const far_device *device, const far_plan *plan, const far_forward_args *args) {
+  const far_geometry *geometry = &plan->variant.entries[plan->entry];
+  REQUIRE(geometry->cluster >= 2 && geometry->cluster <= FAR_LARGEST_CLUSTER);
+  REQUIRE(args->query_length * far_group(args) <= geometry->rows);
+  REQUIRE(plan->grid.blocks == args->batch * args->key_heads * plan->kernel_args.splits * geometry->cluster);
+  REQUIRE(plan->grid.blocks <= (uint32_t)(device->multiprocessors * geometry->resident));
+  check_launches(device, plan->grid, geometry);
+  tally(plan->kernel_args.splits > 1 ? "clusters with splits" : "clusters");
+}
+
 static void check_forward(const far_device *device, const far_forward_args *args) {
   const int64_t outputs = far_rows(far_query_extents(args));
   if (outputs == 0) return;
@@ -134,9 +145,15 @@ static void check_forward(const far_device *device, const far_forward_args *args
     check_hopper_forward(device, args);
     return;
   }
-  const far_plan plan = far_plan_forward(device->family, device->multiprocessors, args);
+  const bool in_clusters = far_suits_clusters(device->family, device->multiprocessors, args);
+  const far_plan plan =
+      (in_clusters ? far_plan_clusters : far_plan_forward)(device->family, device->multiprocessors, args);
   const far_forward_kernel_args *kernel = &plan.kernel_args;
-  check_loop(device, plan.grid, &plan.variant, plan.entry, kernel);
+  if (in_clusters) {
+    check_clusters(device, &plan, args);
+  } else {
+    check_loop(device, plan.grid, &plan.variant, plan.entry, kernel);
+  }
   REQUIRE(args->splits == 0 || kernel->splits <= args->splits);
   if (kernel->splits == 1) return;
 
@@ -178,15 +195,23 @@ static void check_backward(const far_device *device, far_backward_args *args) {
   if (far_suits_hopper_backward(device->family, args)) {
     far_hopper_backward_plan hopper;
     far_plan_hopper_backward(device->family, device->multiprocessors, args, &hopper);
-    check_hopper_loop(device, &hopper.variant, &hopper.queries);
-    check_hopper_loop(device, &hopper.variant, &hopper.keys);
+    const far_hopper_pass *loops[] = {&hopper.queries, &hopper.keys};
+    for (int turn = 0; turn < 2; turn++) {
+      const far_hopper_pass *loop = loops[hopper.keys.kernel_args.follows == turn];
+      REQUIRE(loop->kernel_args.follows == turn);
+      check_hopper_loop(device, &hopper.variant, loop);
+    }
     return;
   }
-  if (outputs > 0) {
-    check_loop(device, plan.queries.grid, &plan.variant, plan.queries.entry, &plan.queries.kernel_args.problem);
-  }
-  if (far_rows(far_key_extents(args->forward)) > 0) {
-    check_loop(device, plan.keys.grid, &plan.variant, plan.keys.entry, &plan.keys.kernel_args.problem);
+  const far_backward_pass *loops[] = {&plan.queries, &plan.keys};
+  const int64_t rows[] = {outputs, far_rows(far_key_extents(args->forward))};
+  for (int turn = 0; turn < 2; turn++) {
+    const int which = plan.keys.kernel_args.follows == turn;
+    const far_backward_pass *loop = loops[which];
+    REQUIRE(loop->kernel_args.follows == turn);
+    /* The first loop is the one that waits for the deltas. */
+    REQUIRE(turn == 1 || rows[which] > 0 || outputs == 0);
+    if (rows[which] > 0) check_loop(device, loop->grid, &plan.variant, loop->entry, &loop->kernel_args.problem);
   }
   if (plan.keys.kernel_args.problem.splits > 1) check_split_gradients(device, args, &plan);
 }
