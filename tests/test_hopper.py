@@ -78,7 +78,7 @@ def test_accuracy(case, dtype):
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize("case", FEW_ROWS, ids=str)
 def test_clusters_of_every_size(case, dtype):
-    for multiprocessors in (4, 5, 6, 7, 10, 132):
+    for multiprocessors in (2, 4, 6, 7, 8, 10, 132):
         with open_hopper(multiprocessors) as device, kernels_run() as ran:
             run_twice(device, case, dtype)
         assert {"hopper_cluster" in name for name in c_api_cases.of_source(ran, "hopper_cluster")} == {True}

@@ -1,24 +1,21 @@
-/* The rules here were measured on an H200, where it takes about three multiprocessors in four to use all of the
- * memory's bandwidth, and a second round of workgroups costs far more than a merge kernel. */
+/* The rules here were measured on an H100 and an H200. One workgroup on each of about three multiprocessors in four
+ * uses all of the memory's bandwidth. With more, some share a multiprocessor and end late. */
 #include "core/cluster_plan.h"
 
 #include "core/kernel_args.h"
 
 enum {
   PAIR = 2,
-  SHORT_HEAD_BYTES = 1
-      << 20, /* Up to here one cluster reads a key head's K and V in less time than a merge would save. */
+  SHORT_HEAD_BYTES = 1 << 20, /* Of K and V. Up to here a merge kernel costs more than an even load saves. */
 };
 
 static int64_t key_heads(const far_forward_args *args) { return args->batch * args->key_heads; }
 
 static bool fills_gpu(int64_t workgroups, int64_t multiprocessors) { return workgroups * 10 >= multiprocessors * 7; }
 
-/* A cluster lies within one group of multiprocessors, and those are unequal, so only pairs can count on every place. */
-static int64_t largest_cluster(const far_geometry *geometry, int64_t multiprocessors, const far_forward_args *args) {
-  const int64_t places = multiprocessors * geometry->resident;
-  const int64_t paired = far_smaller(places / key_heads(args), PAIR);
-  return far_clamp(places * 3 / 4 / key_heads(args), paired, FAR_LARGEST_CLUSTER);
+static bool is_short(const far_forward_args *args, const far_geometry *geometry) {
+  const int64_t key_bytes = (args->head_size + args->value_head_size) * far_dtype_bytes(args->dtype);
+  return far_visible_keys(args, geometry) * key_bytes <= SHORT_HEAD_BYTES;
 }
 
 bool far_may_suit_clusters(const far_family *family, int multiprocessors, const far_forward_args *args) {
@@ -26,10 +23,11 @@ bool far_may_suit_clusters(const far_family *family, int multiprocessors, const 
       args->key_length == 0 || args->query_length * far_group(args) > FAR_BLOCK) {
     return false;
   }
-  /* With only a pair for each key head the other loops are as fast, unless they have pages to look up. */
-  const far_variant variant = far_choose_cluster_variant(family, args);
-  const int64_t cluster = largest_cluster(&variant.entries[FAR_DECODE], multiprocessors, args);
-  return cluster > PAIR || (cluster == PAIR && args->block_table && fills_gpu(PAIR * key_heads(args), multiprocessors));
+  if (key_heads(args) * PAIR <= multiprocessors) return true;
+  /* Pairs that share multiprocessors beat only a merge after few keys, and the shared loop's way with pages. */
+  const far_geometry geometry = far_choose_cluster_variant(family, args).entries[FAR_DECODE];
+  return key_heads(args) * PAIR <= (int64_t)multiprocessors * geometry.resident &&
+         (is_short(args, &geometry) || (args->block_table && fills_gpu(key_heads(args), multiprocessors)));
 }
 
 bool far_suits_clusters(const far_family *family, int multiprocessors, const far_forward_args *args) {
@@ -37,19 +35,21 @@ bool far_suits_clusters(const far_family *family, int multiprocessors, const far
   return far_may_suit_clusters(family, multiprocessors, args) && far_suits_plain_kernel(&one_wave, args);
 }
 
+/* A cluster lies within one group of multiprocessors, and those are unequal, so only pairs can count on every one. */
 far_plan far_plan_clusters(const far_family *family, int multiprocessors, const far_forward_args *args) {
   far_plan plan = {.variant = far_choose_cluster_variant(family, args),
                    .entry = args->block_table ? FAR_PAGED_DECODE : FAR_DECODE,
                    .kernel_args = far_describe_problem(args, true)};
   far_geometry *geometry = &plan.variant.entries[plan.entry];
-  const int64_t heads = key_heads(args), keys = far_visible_keys(args, geometry);
-  const int64_t steps = far_divide_up(keys, geometry->keys);
-  const int64_t head_bytes = keys * (args->head_size + args->value_head_size) * far_dtype_bytes(args->dtype);
+  const int64_t heads = key_heads(args), steps = far_divide_up(far_visible_keys(args, geometry), geometry->keys);
 
-  int64_t cluster = far_clamp(steps, PAIR, largest_cluster(geometry, multiprocessors, args)), splits = 1;
-  if (!fills_gpu(heads * cluster, multiprocessors) && head_bytes > SHORT_HEAD_BYTES) {
+  int64_t cluster = far_clamp(far_smaller(multiprocessors * 3 / 4 / heads, steps), PAIR, FAR_LARGEST_CLUSTER);
+  int64_t splits = 1;
+  if (!fills_gpu(heads * cluster, multiprocessors) && !is_short(args, geometry)) {
+    const int64_t pairs = multiprocessors / PAIR / heads;
+    const int64_t doubled_up = (int64_t)multiprocessors * geometry->resident / PAIR / heads;
     cluster = PAIR;
-    splits = far_clamp(multiprocessors / heads, PAIR, steps) / PAIR;
+    splits = far_smaller(pairs > 1 ? pairs : doubled_up, steps / PAIR);
   }
   geometry->cluster = (int)cluster;
   plan.kernel_args.splits = (int)splits;

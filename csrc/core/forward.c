@@ -40,10 +40,11 @@ static far_status forward_on_hopper(far_device *device, const far_forward_args *
 }
 
 static far_status forward_on_gpu(far_device *device, const far_forward_args *args, far_error *error) {
-  if (far_suits_hopper(device->family, device->multiprocessors, args)) return forward_on_hopper(device, args, error);
-  far_plan plan = far_suits_clusters(device->family, device->multiprocessors, args)
-                      ? far_plan_clusters(device->family, device->multiprocessors, args)
-                      : far_plan_forward(device->family, device->multiprocessors, args);
+  const bool in_clusters = far_suits_clusters(device->family, device->multiprocessors, args);
+  if (!in_clusters && far_suits_hopper(device->family, device->multiprocessors, args)) {
+    return forward_on_hopper(device, args, error);
+  }
+  far_plan plan = (in_clusters ? far_plan_clusters : far_plan_forward)(device->family, device->multiprocessors, args);
   const far_stage stages[] = {{plan.entry, plan.grid, &plan.kernel_args},
                               {FAR_MERGE, plan.merge_grid, &plan.kernel_args}};
   return far_launch_stages(device, &plan.variant, stages, 2, args, plan.workspace_bytes, error);

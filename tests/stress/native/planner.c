@@ -131,7 +131,7 @@ static void check_hopper_forward(const far_device *device, const far_forward_arg
 static void check_clusters(const far_device *device, const far_plan *plan, const far_forward_args *args) {
   const far_geometry *geometry = &plan->variant.entries[plan->entry];
   REQUIRE(geometry->cluster >= 2 && geometry->cluster <= FAR_LARGEST_CLUSTER);
-  REQUIRE(args->query_length * far_group(args) <= geometry->rows);
+  REQUIRE(args->query_length * far_group(args) <= geometry->rows && plan->kernel_args.splits >= 1);
   REQUIRE(plan->grid.blocks == args->batch * args->key_heads * plan->kernel_args.splits * geometry->cluster);
   REQUIRE(plan->grid.blocks <= (uint32_t)(device->multiprocessors * geometry->resident));
   check_launches(device, plan->grid, geometry);
@@ -141,11 +141,11 @@ static void check_clusters(const far_device *device, const far_plan *plan, const
 static void check_forward(const far_device *device, const far_forward_args *args) {
   const int64_t outputs = far_rows(far_query_extents(args));
   if (outputs == 0) return;
-  if (far_suits_hopper(device->family, device->multiprocessors, args)) {
+  const bool in_clusters = far_suits_clusters(device->family, device->multiprocessors, args);
+  if (!in_clusters && far_suits_hopper(device->family, device->multiprocessors, args)) {
     check_hopper_forward(device, args);
     return;
   }
-  const bool in_clusters = far_suits_clusters(device->family, device->multiprocessors, args);
   const far_plan plan =
       (in_clusters ? far_plan_clusters : far_plan_forward)(device->family, device->multiprocessors, args);
   const far_forward_kernel_args *kernel = &plan.kernel_args;
