@@ -5,10 +5,16 @@ import functools
 import os
 from collections.abc import Iterator
 
+import torch
+
 VARIABLE = "FLASH_ATTN_ROCM_LOOP"
 _TILINGS = {"auto": 0, "shared": -1}  # As the C API names each loop's default tiles.
 
 _open_blocks: list[None] = []  # Those of two threads need not nest, and a list counts them without a lock.
+
+
+def has_own_loops(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def default_tiling() -> int:

@@ -64,6 +64,15 @@ PAGED_PROBES = (
     Probe("paged", 67, 9 * _PAGE_SIZE, causal=True, cached=True, paged=True),
     Probe("paged decode and merge", 2, 65 * _PAGE_SIZE, heads=3, cached=True, paged=True),
 )
+# On Hopper the probes that decode run in one cluster each. These reach its merge kernel, and the shared loop.
+HOPPER_PROBES = (
+    Probe("long decode and merge", 1, 8209),
+    Probe("masked decode and merge", 2, 1031, heads=3, key_mask=True),
+)
+HOPPER_PAGED_PROBES = (
+    Probe("long paged decode and merge", 1, 515 * _PAGE_SIZE, cached=True, paged=True),
+    Probe("split paged decode", 2, 65 * _PAGE_SIZE, cached=True, paged=True, splits=3),
+)
 BACKWARD_PROBES = (
     Probe("plain backward", 99, 139, causal=True, packed=True),
     Probe("general backward", 67, 107, heads=4, key_heads=2, causal=True, every_option=True, dropout=True),
@@ -126,7 +135,7 @@ def _problem(probe: Probe, site: Site) -> tuple[list[torch.Tensor], Scoring, Ext
 def _forward_results(forward: Callable[..., Any], probe: Probe, site: Site) -> Results:
     """`forward` is as _forward.forward."""
     tensors, scoring, extras = _problem(probe, site)
-    more = {} if probe in PROBES else {"extras": extras}
+    more = {} if probe in PROBES + HOPPER_PROBES else {"extras": extras}
     return zip(("output", "LSE"), forward(*tensors, *scoring, return_lse=True, uncounted=True, **more), strict=True)
 
 
@@ -152,14 +161,14 @@ class Suite(NamedTuple):
     probes: tuple[Probe, ...]
     results: Callable[[Callable[..., Any], Probe, Site], Results]
     is_relative: bool = False  # Results do not lie within [-1, 1], so errors count relative to the largest.
+    more_on_hopper: tuple[Probe, ...] = ()
 
 
 SUITES = {
-    "forward": Suite(PROBES, _forward_results),
-    "sequences": Suite(
-        PROBES + SEQUENCE_PROBES, _forward_results
-    ),  # The same kernels, and the parts that Extras reach.
-    "paged": Suite(PAGED_PROBES, _forward_results),
+    "forward": Suite(PROBES, _forward_results, more_on_hopper=HOPPER_PROBES),
+    # The same kernels, and the parts that Extras reach.
+    "sequences": Suite(PROBES + SEQUENCE_PROBES, _forward_results, more_on_hopper=HOPPER_PROBES),
+    "paged": Suite(PAGED_PROBES, _forward_results, more_on_hopper=HOPPER_PAGED_PROBES),
     "backward": Suite(BACKWARD_PROBES, _backward_results, is_relative=True),
     "append": Suite(APPEND_PROBES, _append_results),
 }

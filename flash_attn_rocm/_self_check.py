@@ -11,6 +11,7 @@ import torch
 
 import flash_attn_rocm
 from flash_attn_rocm import _build_info
+from flash_attn_rocm._loop import has_own_loops
 from flash_attn_rocm._probes import SUITES, Site
 
 VARIABLE = "FLASH_ATTN_ROCM_SELF_CHECK"
@@ -78,7 +79,9 @@ def check(
     suite: str = "forward",
 ) -> None:
     """Raise an error with a report unless `tested` on `device` agrees with `trusted` in fp32 on the CPU."""
-    probes, results_of, is_relative = SUITES[suite]
+    probes, results_of, is_relative, more_on_hopper = SUITES[suite]
+    if has_own_loops(device):
+        probes += more_on_hopper
     there = Site(device, dtype, dtype, head_size, value_head_size)
     here = there._replace(device=torch.device("cpu"), stored=torch.float32)
     failures = []

@@ -30,7 +30,8 @@ ON_REQUEST = {
 def pytest_runtest_teardown():
     # Parallel workers share a GPU too, and the full-size references would each keep many gigabytes of it.
     torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+    has_gpu = torch and torch.cuda.is_initialized() and torch.cuda.is_available()  # A test may still be hiding it.
+    if has_gpu and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
 
 

@@ -355,6 +355,7 @@ def test_gpu_check_reaches_the_kernels_that_calls_do(size, dtype, monkeypatch):
             cases.Case("key-mask", 300, 300, size, mask=("bool", "k")),
             cases.Case("general", 300, 300, size, softcap=5.0),
             cases.Case("decode", 1, 5000, size),
+            cases.Case("masked-decode", 1, 5000, size, mask=("bool", "k")),
         ):
             tensors, options = case.inputs(dtype, "cuda")
             flash_attn_func(*tensors, **options)

@@ -114,7 +114,7 @@ def test_dk_is_split_only_on_a_gpu_that_it_would_not_fill(hip, name, multiproces
 
 @pytest.mark.parametrize(("window", "splits"), [((-1, 0), True), ((500, 0), False)])
 def test_only_tiles_that_taper_are_split_on_a_full_gpu(hip, window, splits):
-    assert splits_dk(hip, Case("long", 2048, 2048, 32, heads=8, key_heads=1), 16, window_size=window) == splits
+    assert splits_dk(hip, Case("long", 2048, 2048, 32, heads=8, key_heads=1), 8, window_size=window) == splits
 
 
 @pytest.mark.parametrize(("queries", "keys", "first"), [(900, 19, "keys"), (19, 900, "queries")])

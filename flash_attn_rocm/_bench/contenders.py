@@ -13,7 +13,7 @@ import flash_attn_rocm
 from flash_attn_rocm._bench.checks import GradientCheck, OutputCheck, PackedCheck
 from flash_attn_rocm._bench.measure import Call
 from flash_attn_rocm._bench.workloads import Inputs, Workload
-from flash_attn_rocm._loop import shared_loop
+from flash_attn_rocm._loop import has_own_loops, shared_loop
 
 OURS = "flash_attn_rocm"
 SHARED = "ours-shared-loop"  # Only on a GPU that has loops of its own.
@@ -151,14 +151,10 @@ def _in_the_shared_loop(contender: Contender) -> Contender:
     return replace(contender, name=name, call=shared_loop()(contender.call))
 
 
-def _has_own_loops(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
-
-
 def contenders(workload: Workload, device: torch.device) -> list[Contender]:
     kind = (
         _backward if workload.backward else _packed if workload.lengths else _paged if workload.page_size else _forward
     )
     found = list(kind(workload, workload.inputs(device)))
     ours = (x for x in found if x.name == OURS or x.name.startswith("ours-"))
-    return found + list(map(_in_the_shared_loop, ours)) if _has_own_loops(device) else found
+    return found + list(map(_in_the_shared_loop, ours)) if has_own_loops(device) else found
