@@ -176,6 +176,7 @@ WORK = {
 @pytest.mark.parametrize("work", WORK)
 def test_ten_times_the_length_takes_ten_times_the_memory(device, work):
     """What the C code allocates for itself is counted in test_native.py."""
+    WORK[work](16, device)  # The check on first use allocates too.
     totals = []
     for length in (4096, 40960):
         with allocations() as sizes:
