@@ -55,10 +55,7 @@ class ClusterMerge {
         own_items_(smaller(first_item_ + run_, items_) - smaller(first_item_, items_)) {}
 
   FAR_DEVICE void open() {
-    if (thread_index() == 0) {
-      inbox_.arrived.start(1);
-      inbox_.arrived.arrive_and_expect(own_items_ * cluster_size() * (sizeof(Partial::out) + sizeof(Partial::state)));
-    }
+    if (thread_index() == 0) inbox_.arrived.start(1);
     if (thread_index() < head_.rows) prefetch(head_.row(thread_index()).in(args_.out));  // For its address translation.
     __syncwarp();
     announce_to_cluster();
@@ -68,6 +65,10 @@ class ClusterMerge {
                          const far_softmax_state (&states)[Matrix::kLaneRows]) {
     publish(out, states);
     workgroup_barrier();
+    // Not in `open`: the whole wave executes `start`, so a barrier must follow it. Bytes that come sooner still count.
+    if (thread_index() == 0) {
+      inbox_.arrived.arrive_and_expect(own_items_ * cluster_size() * (sizeof(Partial::out) + sizeof(Partial::state)));
+    }
     await_cluster();
     FAR_KEEP_LOOP for (u32 item = thread_index(); item < items_; item += S::kThreads) send(item);
     FAR_KEEP_LOOP for (u32 own = thread_index(); own < own_items_; own += S::kThreads) store(own);
