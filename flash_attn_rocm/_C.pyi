@@ -24,6 +24,7 @@ def workspace(
     tiling: int,
     splits: int = 0,
     page_size: int = 0,
+    block_table_columns: int = 0,
     packed: int = False,
     total_queries: int = 0,
     total_keys: int = 0,

@@ -6,7 +6,7 @@ import torch
 
 from flash_attn_rocm import _devices, _loop
 from flash_attn_rocm._forward import forward
-from flash_attn_rocm._layout import ABSENT, dense_or_absent, in_aligned_chunks, with_dense_channels
+from flash_attn_rocm._layout import ABSENT, dense_or_absent, in_aligned_chunks, new_remainders, with_dense_channels
 from flash_attn_rocm._options import Extras, Scoring, batch_size, native_biases, native_extras
 from flash_attn_rocm._tuning import choices
 from flash_attn_rocm._workspace import new_workspace
@@ -22,7 +22,7 @@ def backward(
     extras: Extras,
     out: torch.Tensor,
     lse: torch.Tensor,
-    lse_remainder: torch.Tensor | None,
+    remainders: Sequence[torch.Tensor | None],
     out_gradient: torch.Tensor,
     lse_gradient: torch.Tensor | None,
     gradients: Sequence[torch.Tensor],
@@ -47,7 +47,7 @@ def backward(
 
     _backward_out(
         *(q, k, v, *native_biases(scoring.alibi_slopes, scoring.attn_mask, batch_size(q, extras), q, k), *scoring[2:]),
-        *(out, lse.contiguous(), dense_or_absent(lse_remainder), out_gradient, dense_or_absent(lse_gradient)),
+        *(out, lse.contiguous(), *map(dense_or_absent, remainders), out_gradient, dense_or_absent(lse_gradient)),
         *(*written, workspace, *native_extras(extras), tiling, stream, threads, uncounted),
     )
     for gradient, result in zip(gradients, written, strict=True):
@@ -65,7 +65,8 @@ def run_both_passes(
     tiling: int = 0,
 ) -> list[torch.Tensor]:
     """Return the gradients of q, k and v, for the check on first use."""
-    out, lse = forward(q, k, v, *scoring, True, True, extras, ABSENT, _loop.default_tiling() if q.is_cuda else 0)
+    remainders = new_remainders(q, v, True)
+    out, lse = forward(q, k, v, *scoring, True, True, extras, remainders, _loop.default_tiling() if q.is_cuda else 0)
     gradients = [x.new_empty(x.shape) for x in (q, k, v)]
-    backward(q, k, v, scoring, extras, out, lse, None, out_gradient, None, gradients, uncounted=True, tiling=tiling)
+    backward(q, k, v, scoring, extras, out, lse, remainders, out_gradient, None, gradients, True, tiling)
     return gradients

@@ -27,13 +27,13 @@ def forward(
     return_lse: bool,
     uncounted: bool = False,
     extras: Extras | None = None,
-    lse_remainder: torch.Tensor = ABSENT,
+    remainders: tuple[torch.Tensor, torch.Tensor] = (ABSENT, ABSENT),
     tiling: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the output and the LSE; without `return_lse`, the second is a shared empty tensor.
 
     An `uncounted` call is itself part of a check: it is neither guarded nor tuned, but takes `tiling`, and
-    kernel_calls() leaves it out. `lse_remainder` is filled if it is given, which needs `extras`.
+    kernel_calls() leaves it out. `remainders`, from new_remainders, are filled if given, which needs `extras`.
 
     Small calls are bound by this function's time, so it reads few attributes of tensors: each costs 0.1 microseconds.
     """
@@ -62,7 +62,7 @@ def forward(
     if extras is None:
         _forward_out(*arguments, tiling, stream, threads, uncounted)
     else:
-        _extended_forward_out(*arguments, lse_remainder, *native_extras(extras), tiling, stream, threads, uncounted)
+        _extended_forward_out(*arguments, *remainders, *native_extras(extras), tiling, stream, threads, uncounted)
     if value_padding:
         out = out[..., :-value_padding].clone(memory_format=torch.contiguous_format)
     return out, lse

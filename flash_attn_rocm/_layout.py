@@ -39,3 +39,11 @@ def new_out(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
 def new_lse(q: torch.Tensor) -> torch.Tensor:
     batch, tokens, heads, _ = q.shape
     return q.new_empty(batch, heads, tokens, dtype=torch.float32)
+
+
+def new_remainders(q: torch.Tensor, v: torch.Tensor, wanted: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return room for what rounding takes from the output and from the LSE. Either is empty where it is not kept."""
+    batch, tokens, heads, _ = q.shape
+    channels = v.shape[3] + (-v.shape[3] % CHANNEL_STEP if q.is_cuda else 0)
+    of_out = q.new_empty(batch, heads, tokens, channels) if wanted and q.dtype != torch.float32 else q.new_empty(0)
+    return of_out, new_lse(q) if wanted else q.new_empty(0, dtype=torch.float32)

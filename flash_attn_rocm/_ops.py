@@ -17,7 +17,7 @@ from flash_attn_rocm import _dropout
 from flash_attn_rocm._append import append
 from flash_attn_rocm._backward import backward
 from flash_attn_rocm._forward import forward
-from flash_attn_rocm._layout import ABSENT, new_lse, new_out
+from flash_attn_rocm._layout import new_lse, new_out, new_remainders
 from flash_attn_rocm._options import Extras, NewTokens, Scoring
 
 _SCHEMA_TYPES = {torch.Tensor: "Tensor", torch.Tensor | None: "Tensor?", float: "float", int: "SymInt", bool: "bool"}
@@ -64,26 +64,22 @@ def unpack(q: torch.Tensor, k: torch.Tensor | None = None, v: torch.Tensor | Non
 # ---- Attention ----
 
 
-def _attend(q: torch.Tensor, k: Any, v: Any, keep_remainder: bool, *options: Any) -> tuple[torch.Tensor, ...]:
+def _attend(q: torch.Tensor, k: Any, v: Any, for_gradients: bool, *options: Any) -> tuple[torch.Tensor, ...]:
     q, k, v = unpack(q, k, v)
     scoring, extras = _group(options)
-    remainder = _new_remainder(q, keep_remainder)
-    return *forward(q, k, v, *scoring, True, False, extras, remainder), remainder
-
-
-def _new_remainder(q: torch.Tensor, keep_remainder: bool) -> torch.Tensor:
-    return new_lse(q) if keep_remainder else q.new_empty(0, dtype=torch.float32)
+    remainders = new_remainders(q, v, for_gradients)
+    return *forward(q, k, v, *scoring, True, False, extras, remainders), *remainders
 
 
 traceable_forward = _op(
-    "forward", f"(Tensor q, Tensor? k, Tensor? v, bool keep_remainder, {_OPTIONS}) -> (Tensor, Tensor, Tensor)"
+    "forward", f"(Tensor q, Tensor? k, Tensor? v, bool for_gradients, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)"
 )(_attend)
 
 
 @traceable_forward.register_fake
-def _describe_results(q: torch.Tensor, k: Any, v: Any, keep_remainder: bool, *_: Any) -> tuple[torch.Tensor, ...]:
+def _describe_results(q: torch.Tensor, k: Any, v: Any, for_gradients: bool, *_: Any) -> tuple[torch.Tensor, ...]:
     q, k, v = unpack(q, k, v)
-    return new_out(q, v), new_lse(q), _new_remainder(q, keep_remainder)
+    return new_out(q, v), new_lse(q), *new_remainders(q, v, for_gradients)
 
 
 def attend(
@@ -95,15 +91,13 @@ def attend(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the output and the LSE by the cheapest way that serves whoever is watching."""
     q, k, v = inputs
-    # Only an additive mask can make the LSE so large that fp32 rounds the logarithm of the row's sum away.
-    keep_remainder = needs_gradients and scoring.attn_mask is not None and scoring.attn_mask.is_floating_point()
     if is_traced(q, q if k is None else k, q if v is None else v):
-        out, lse, _ = traceable_forward(q, k, v, keep_remainder, *scoring, *extras)
+        out, lse, _, _ = traceable_forward(q, k, v, needs_gradients, *scoring, *extras)
     elif needs_gradients:
-        out, lse, _ = _Attention.apply(q, k, v, keep_remainder, *scoring, *extras)  # type: ignore[no-untyped-call]
+        out, lse, _, _ = _Attention.apply(q, k, v, True, *scoring, *extras)  # type: ignore[no-untyped-call]
     else:
         q, k, v = unpack(q, k, v)
-        return forward(q, k, v, *scoring, return_lse, False, extras, ABSENT)
+        return forward(q, k, v, *scoring, return_lse, False, extras)
     return out, lse
 
 
@@ -120,21 +114,23 @@ def _compute_gradients(
     v: Any,
     out: torch.Tensor,
     lse: torch.Tensor,
-    remainder: torch.Tensor | None,
+    out_remainder: torch.Tensor | None,
+    lse_remainder: torch.Tensor | None,
     out_gradient: torch.Tensor,
     lse_gradient: torch.Tensor | None,
     *options: Any,
 ) -> list[torch.Tensor]:
     results = _new_gradients(q, k, v)
     q, k, v = unpack(q, k, v)
-    backward(q, k, v, *_group(options), out, lse, remainder, out_gradient, lse_gradient, unpack(*results))
+    remainders = (out_remainder, lse_remainder)
+    backward(q, k, v, *_group(options), out, lse, remainders, out_gradient, lse_gradient, unpack(*results))
     return results
 
 
 traceable_backward = _op(
     "backward",
-    "(Tensor q, Tensor? k, Tensor? v, Tensor out, Tensor lse, Tensor? lse_remainder, Tensor out_gradient, "
-    f"Tensor? lse_gradient, {_OPTIONS}) -> Tensor[]",
+    "(Tensor q, Tensor? k, Tensor? v, Tensor out, Tensor lse, Tensor? out_remainder, Tensor? lse_remainder, "
+    f"Tensor out_gradient, Tensor? lse_gradient, {_OPTIONS}) -> Tensor[]",
 )(_compute_gradients)
 traceable_backward.register_fake(_new_gradients)
 
@@ -154,7 +150,8 @@ def gradients(
     v: Any,
     out: torch.Tensor,
     lse: torch.Tensor,
-    remainder: torch.Tensor | None,
+    out_remainder: torch.Tensor | None,
+    lse_remainder: torch.Tensor | None,
     out_gradient: torch.Tensor,
     *rest: Any,
 ) -> list[torch.Tensor]:
@@ -164,7 +161,8 @@ def gradients(
     out_gradient is a constant.
     """
     as_op = torch.is_grad_enabled() or is_traced(q, out, out_gradient)
-    return (traceable_backward if as_op else _compute_gradients)(q, k, v, out, lse, remainder, out_gradient, *rest)
+    compute = traceable_backward if as_op else _compute_gradients
+    return compute(q, k, v, out, lse, out_remainder, lse_remainder, out_gradient, *rest)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -172,18 +170,18 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> No
     q, k, v, _, *options = inputs
     ctx.scalars = [None if isinstance(option, torch.Tensor) else option for option in options]
     ctx.save_for_backward(q, k, v, *output, *(x if isinstance(x, torch.Tensor) else None for x in options))
-    ctx.mark_non_differentiable(output[2])
+    ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(
-    ctx: Any, out_gradient: torch.Tensor | None, lse_gradient: torch.Tensor | None, _: object
+    ctx: Any, out_gradient: torch.Tensor | None, lse_gradient: torch.Tensor | None, *_: object
 ) -> tuple[torch.Tensor | None, ...]:
-    q, k, v, out, lse, remainder, *tensors = ctx.saved_tensors
+    q, k, v, out, lse, out_remainder, lse_remainder, *tensors = ctx.saved_tensors
     options = [scalar if tensor is None else tensor for scalar, tensor in zip(ctx.scalars, tensors, strict=True)]
     if out_gradient is None:
         out_gradient = torch.zeros_like(out)
-    results = gradients(q, k, v, out, lse, remainder, out_gradient, lse_gradient, *options)
+    results = gradients(q, k, v, out, lse, out_remainder, lse_remainder, out_gradient, lse_gradient, *options)
     return *results, *[None] * (4 + len(options) - len(results))
 
 

@@ -36,8 +36,9 @@ def new_workspace(
 
 def _sizes_for_the_planner(q: torch.Tensor, k: torch.Tensor, extras: Extras) -> tuple[int, int, tuple[int, ...]]:
     """Return the query and key lengths that the C op will give the core, and native.workspace's optional arguments."""
-    room, page_size = cache_room(k, extras.block_table), 0 if extras.block_table is None else k.shape[1]
+    table = extras.block_table
+    pages = (0, 0) if table is None else (k.shape[1], table.shape[1])
     if extras.query_offsets is None:
-        return q.shape[1], room, (extras.splits, page_size)
-    most_keys, total_keys = (min(extras.most_keys, room), 0) if page_size else (extras.most_keys, k.shape[1])
-    return extras.most_queries, most_keys, (extras.splits, page_size, True, q.shape[1], total_keys)
+        return q.shape[1], cache_room(k, table), (extras.splits, *pages)
+    totals = (q.shape[1], k.shape[1] if table is None else 0)
+    return extras.most_queries, extras.most_keys, (extras.splits, *pages, True, *totals)

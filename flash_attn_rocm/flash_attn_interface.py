@@ -91,7 +91,7 @@ def _wrapped_flash_attn_backward(
             _checks.check_exact("rng_state", rng_state, q, torch.int64, (2,))
             extras = Extras(extras.dropout_p, rng_state)
 
-        gradients = _ops.gradients(q, k, v, out, softmax_lse, None, dout, None, *scoring, *extras)
+        gradients = _ops.gradients(q, k, v, out, softmax_lse, None, None, dout, None, *scoring, *extras)
         for target, gradient in zip((dq, dk, dv), gradients, strict=True):
             if target is not None:
                 target.copy_(gradient)

@@ -104,6 +104,9 @@ typedef struct far_append_kernel_args {
   int queries_advance;
 } far_append_kernel_args;
 
+/* Beyond this size, a score's last bits matter to its probability. */
+#define FAR_HUGE_LSE 512.0F
+
 enum {
   FAR_ROW_KERNEL_THREADS = 256, /* The kernels that append, and that find the deltas, */
   FAR_APPEND_LANES = 64,        /* give each row so many threads. */

@@ -68,6 +68,8 @@ class ForwardArgs(ctypes.Structure):
         ("cache_entries", c_int64),
         ("block_table", c_void_p),
         ("block_table_stride page_size tiling", c_int64),
+        ("out_remainder", c_void_p),
+        ("block_table_columns", c_int64),
     )
 
 
@@ -79,6 +81,7 @@ class BackwardArgs(ctypes.Structure):
         ("lse_gradient", c_void_p),
         ("q_gradient k_gradient v_gradient", Tensor),
         ("splits", c_int64),
+        ("has_all_keys", c_int32),
     )
 
 
@@ -110,6 +113,7 @@ def call(name, *arguments, core=CORE):
 # The arrays that options name, with their fields in ForwardArgs.
 ARRAYS = {
     "dropout_seed": "dropout_seed",
+    "out_remainder": "out_remainder",
     "lse_remainder": "lse_remainder",
     "cu_seqlens_q": "query_offsets",
     "cu_seqlens_k": "key_offsets",
@@ -134,8 +138,9 @@ def _describe_sequences(args, k, options):
     if table is not None or args.key_batches:
         args.cache_entries = len(k)
     if table is not None:
-        args.block_table_stride, args.page_size, room = table.stride(0), k.shape[1], table.shape[1] * k.shape[1]
-        args.key_length = min(args.key_length, room) if args.query_offsets else room
+        args.block_table_stride, args.block_table_columns, args.page_size = table.stride(0), table.shape[1], k.shape[1]
+        if not args.query_offsets:
+            args.key_length = table.shape[1] * k.shape[1]
 
 
 def forward_args(q, k, v, out, lse, /, address, **options):
@@ -266,16 +271,17 @@ class Device:
         return (out[0], lse[0]) if "cu_seqlens_q" in options else (out, lse)
 
     def gradients(self, memory, tensors, options, out_gradient, lse_gradient=None):
-        """Run both passes, and return (dq, dk, dv)."""
+        """Run both passes, and return (dq, dk, dv). They keep both remainders, but for one that is None in `options`."""
         options = _with_defaults(tensors[0], options)
         q, k, v, out_gradient = map(in_aligned_chunks, _with_batch_axis(*tensors, out_gradient))
-        if options.get("attn_mask") is not None:
-            options["lse_remainder"] = _unwritten(q, (len(q), q.shape[2], q.shape[1]), torch.float32)
+        rows = (len(q), q.shape[2], q.shape[1])
+        options.setdefault("lse_remainder", _unwritten(q, rows, torch.float32))
+        options.setdefault("out_remainder", None if q.dtype == torch.float32 else _unwritten(q, (*rows, v.shape[3])))
         out, lse = self._forward(memory, q, k, v, options)
         gradients = [_unwritten(x) for x in (q, k, v)]
         with memory:
             forward = forward_args(q, k, v, out, lse, memory.address, **options)
             args = backward_args(forward, out_gradient, lse_gradient, gradients, memory.address)
-            args.splits = options.get("gradient_splits", 0)
+            args.splits, args.has_all_keys = options.get("gradient_splits", 0), options.get("has_all_keys", True)
             self._finish(memory, "backward", args, forward, q)
         return [gradient[..., : x.shape[-1]].view(x.shape) for gradient, x in zip(gradients, tensors, strict=True)]

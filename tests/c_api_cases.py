@@ -206,8 +206,11 @@ def same_bits(first, second):
 def run_with_fault(device, memory, case, dtype):
     """Run one of FAULTS. `memory` watches the ends of each tensor, and NaN fills the gaps inside it."""
     results = run(device, memory, case, dtype)
-    if isinstance(case, CacheCase):  # Packed sequences may overlap or leave gaps now, so their results mean nothing.
-        assert results[0].isfinite().all(), "a kernel read outside the caches"
+    backward, faulty = isinstance(case, Gradients), forward_of(case)
+    sound = dataclasses.replace(faulty, fault=None)
+    sound_results = run(device, memory, dataclasses.replace(case, case=sound) if backward else sound, dtype)
+    faulty.check_fault(results, sound_results, backward)
+    if isinstance(case, CacheCase):
         for cache in results[2:]:
             written = cache.new_empty(0).set_(cache.untyped_storage()).isfinite().sum()
             assert written == cache.isfinite().sum() == cache.numel(), "a kernel wrote outside the caches"

@@ -12,6 +12,9 @@ WIDE_HEAD_SIZES = (384, 512, 640, 1024)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 DTYPES = (*HALF_DTYPES, torch.float32)
 MOST_BIAS_ULP = 0.05
+MOST_OFFSET_ERROR = 0.03  # Of a whole gradient, relative to it.
+MOST_CANCELLING_FP32_ERROR = 1e-3  # The same, where terms far larger than the gradient cancel.
+MOST_PEAKED_ERROR = 3  # Relative to rounding the exact gradient, which is the least that PyTorch's math back end does.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +84,17 @@ class Case:
 
     def check_gradients(self, gradients, dtype, device="cpu"):
         """Apply the rules to (dq, dk, dv) for `inputs(dtype)` and `result_gradients(dtype)`."""
-        _expected_gradients(self, dtype, device).check(gradients)
+        expected = _expected_gradients(self, dtype, device)
+        offset, is_fp32 = self.data.startswith("offset"), dtype == torch.float32
+        cancels_in_fp32 = is_fp32 and (offset or self.data == "sink")
+        if not cancels_in_fp32:
+            expected.check(gradients)
+        for name, gradient, exact in zip(("dq", "dk", "dv"), gradients, expected.exact, strict=True):
+            error, rounding = ((x.to(exact.device) - exact).norm() / exact.norm() for x in (gradient, exact.to(dtype)))
+            if offset or cancels_in_fp32:
+                assert error <= (MOST_CANCELLING_FP32_ERROR if is_fp32 else MOST_OFFSET_ERROR), f"{name}: {error:.2%}"
+            if self.data == "peaked" and not is_fp32:
+                assert error <= MOST_PEAKED_ERROR * rounding, f"{name} has {error / rounding:.1f} times its rounding"
 
     def check(self, out, lse, dtype, device="cpu"):
         """Apply every accuracy rule to a result for `inputs(dtype)`; the reference runs on `device`."""
@@ -110,6 +123,12 @@ def draw_values(case, dtype, generator):
     match case.data:
         case "mean_three":  # Truncated probabilities bias such outputs low; zero-mean values would hide it.
             v += 3
+        case "offset":  # dP - delta and the sum over keys in dQ are both small differences of large terms.
+            k, v = k + 8, v + 8
+        case "offset_by_channel":
+            k, v = (x + 8 * torch.randn(1, 1, *x.shape[2:], generator=generator).sign() for x in (k, v))
+        case "peaked":
+            q, k, v = (18 * torch.rand(x.shape, generator=generator) - 9 for x in (q, k, v))
         case "sink":  # The first key outweighs each other one by more than fp16's normal range below 1.
             q[..., 0], k[..., 0], v = 8, 0, v + 3
             k[:, 0, :, 0] = 11 * case.head_size**0.5 / 8
@@ -337,6 +356,9 @@ SMALL_DROPOUT = (
     Case("dropout-decode", 2, 400, batch=2, heads=4, key_heads=2, dropout_p=0.17),
     Case("dropout-split", 40, 1100, 32, dropout_p=0.17),
     Case("dropout-padded", 70, 67, 59, value_head_size=24, dropout_p=0.17),
+    Case("dropout-one-key", 70, 1, heads=2, dropout_p=0.17),
+    Case("dropout-one-key-decode", 5, 1, heads=2, dropout_p=0.17),
+    Case("dropout-diagonal", 70, 70, window_size=(0, 0), dropout_p=0.17),
     Case("dropout-no-keys", 9, 0, dropout_p=0.17),
     Case("dropout-wide", 41, 150, 264, heads=2, key_heads=1, dropout_p=0.17),
 )
@@ -354,10 +376,25 @@ def every_backward_kernel(size):
 
 
 def _with_gradients(cases):
-    """Where one key takes all the weight, the true gradient is 0 and any flash algorithm's is rounding noise."""
-    narrow = (case for case in cases if max(case.head_size, case.value_head_size or 0) <= PADDED_HEAD_SIZES[-1])
-    return tuple(case for case in narrow if case.data not in ("huge_scores", "very_negative", "sink"))
+    return tuple(case for case in cases if max(case.head_size, case.value_head_size or 0) <= PADDED_HEAD_SIZES[-1])
 
+
+# Where a delta from the rounded output would spoil dQ and dK.
+ILL_CONDITIONED = (
+    Case("offset", 40, 600, 32, data="offset"),
+    Case("offset-causal-gqa", 70, 139, batch=2, heads=4, key_heads=2, data="offset_by_channel", causal=True),
+    Case("offset-pairs", 40, 300, 128, data="offset"),
+    Case("offset-pairs-softcap", 40, 300, 128, data="offset", softcap=20.0),
+    Case("offset-softcap", 40, 300, 32, data="offset", softcap=10.0, alibi="shared", mask=("bool", "qk")),
+    Case("offset-dropout", 40, 300, 24, data="offset_by_channel", dropout_p=0.17),
+    Case("offset-lse-gradient", 140, 70, 32, data="offset", causal=True, lse_gradient=True),
+    Case("offset-padding", 40, 400, 32, batch=2, data="offset", mask=("lowest_padding", "b11k")),
+    Case("offset-window", 150, 170, 32, data="offset", window_size=(9, 9)),
+    Case("offset-decode", 2, 1100, 32, heads=4, key_heads=1, data="offset"),
+    Case("peaked", 100, 200, 32, heads=2, data="peaked"),
+    Case("peaked-tiny", 3, 6, 8, batch=64, data="peaked"),
+    Case("peaked-general", 100, 200, heads=2, data="peaked", causal=True, alibi="shared"),
+)
 
 # For tiers that run every_backward_kernel() per code object.
 OTHER_SMALL_GRADIENTS = (
@@ -365,6 +402,7 @@ OTHER_SMALL_GRADIENTS = (
     Case("lse-gradient", 70, 90, batch=2, heads=4, key_heads=2, lse_gradient=True),
     Case("lse-gradient-empty-rows", 140, 70, 32, causal=True, lse_gradient=True),
     Case("lse-gradient-every-option", 70, 90, 32, softcap=4.0, alibi="shared", dropout_p=0.17, lse_gradient=True),
+    *ILL_CONDITIONED,
     # The planner splits dK's loop in these three.
     Case("many-queries-few-keys", 700, 9, 32, heads=2, key_heads=1),
     Case("one-key-head-causal", 131, 131, 32, heads=16, key_heads=1, causal=True),
@@ -376,6 +414,8 @@ SMALL_GRADIENTS = (
 )
 MEDIUM_GRADIENTS = (
     *(case for case in _with_gradients(MEDIUM + MEDIUM_DROPOUT) if case.batch * case.heads * case.head_size <= 128),
+    Case("long-offset", 1024, 4096, data="offset"),
+    Case("long-peaked", 1024, 1024, 128, data="peaked"),
     Case("long-gqa", 512, 256, 160, heads=6, key_heads=3, causal=True),
 )
 # The reference holds all scores at once, several times.
@@ -386,6 +426,9 @@ FULL_GRADIENTS = (
     Case("train-sdxl-cross", 4096, 77, batch=2, heads=10),
     Case("train-gemma", 4096, 4096, 256, heads=4, key_heads=2, softcap=50.0, window_size=(1023, 0)),
     Case("train-bias", 2048, 2048, heads=8, mask=("bias", "11qk")),
+    Case("train-offset", 4096, 4096, 128, heads=2, data="offset", causal=True),
+    Case("train-offset-video", 1024, 32760, 128, data="offset_by_channel"),
+    Case("train-offset-softcap", 2048, 8192, 256, data="offset", softcap=50.0),
     Case("train-many-heads", 3, 20, 32, batch=300, heads=300),
     *FULL_DROPOUT,
 )

@@ -37,8 +37,8 @@ class SequenceCase(Case):
     """`keys` has a length for each sequence; `batch` is not used."""
 
     page_size: int | None = None
-    # An option, the index of one of its elements and a bad value for it. The CPU must refuse the call, and a GPU must
-    # stay inside the tensors. All that lies inside is finite then, so a NaN in a result came from outside.
+    # An option, the index of one of its elements and a bad value for it. The CPU must refuse the call. A GPU must stay
+    # inside the tensors and pass check_fault. All that lies inside is finite, so no NaN is there by accident.
     fault: tuple[str, int | tuple[int, int], int] | None = None
 
     @property
@@ -56,13 +56,29 @@ class SequenceCase(Case):
             options[name][index] = value
         return options
 
+    def check_fault(self, results, sound_results, backward=False):
+        """Sequences that have the bad value must be NaN. The others must have the bits that they have without it."""
+        name, index, _ = self.fault
+        touched = (index - 1, index) if name.startswith("cu_") else (index[0] if name == "block_table" else index,)
+        for sequence in range(len(self.keys)):
+            for ours, sound in zip(*(self.parts(x, sequence, backward) for x in (results, sound_results)), strict=True):
+                if sequence not in touched:
+                    assert torch.equal(ours, sound), f"sequence {sequence} changed"
+                elif not self.looks_sound(sequence):
+                    assert ours.isnan().all(), f"sequence {sequence} has plausible numbers"
+
+    def looks_sound(self, sequence):
+        """Keys that start too early are still keys, and sequences may share them."""
+        name, index, value = self.fault
+        return (name, index) == ("cu_seqlens_k", sequence) and 0 <= value <= sum(self.keys[: sequence + 1])
+
 
 @dataclasses.dataclass(frozen=True)
 class PackedCase(SequenceCase):
     """`queries` has a length for each sequence too."""
 
     spare: tuple[int, int] = (0, 0)  # Tokens before the first sequence and after the last.
-    slack: int = 0  # By how much max_seqlen_q and max_seqlen_k are too large.
+    slack: int = 0  # By how much max_seqlen_q and max_seqlen_k are too large, or if negative too small.
 
     def _whole(self):
         return self.dense(1, sum(self.queries) + sum(self.spare), sum(self.keys) + sum(self.spare))
@@ -76,10 +92,11 @@ class PackedCase(SequenceCase):
             x[:, :first] = x[:, end:] = self.filler
         options = self.options(len(self.keys), dtype, device, generator)
         for side, lengths, bounds in zip("qk", (self.queries, self.keys), offsets, strict=True):
-            options |= {f"cu_seqlens_{side}": _int32(bounds, device), f"max_seqlen_{side}": max(lengths) + self.slack}
+            hint = max(max(lengths) + self.slack, 0)
+            options |= {f"cu_seqlens_{side}": _int32(bounds, device), f"max_seqlen_{side}": hint}
         if self.page_size:
             sequences = [(k[0, first:end], v[0, first:end]) for first, end in itertools.pairwise(offsets[1])]
-            columns = options["max_seqlen_k"] // self.page_size + 2
+            columns = max(self.keys) // self.page_size + 2
             k, v, table = _paginate(sequences, self.keys, self.page_size, columns, self.filler, generator)
             options["block_table"] = table.to(device)
         q, k, v = (lay_out(self.layout, name, x.to(device, dtype)) for name, x in zip("qkv", (q, k, v), strict=True))
@@ -95,6 +112,13 @@ class PackedCase(SequenceCase):
     def check(self, out, lse, dtype, device="cpu"):
         """`out` is [total, heads, channels] and `lse` is [heads, total]."""
         super().check(out[None], None if lse is None else lse[None], dtype, device)
+
+    def parts(self, results, sequence, backward):
+        """Return one sequence's share of (out, lse), or of (dq, dk, dv)."""
+        queries, keys = (slice(sum(x[:sequence]), sum(x[: sequence + 1])) for x in (self.queries, self.keys))
+        if backward:
+            return results[0][queries], results[1][keys], results[2][keys]
+        return results[0][queries], results[1][:, queries]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,6 +195,9 @@ class CacheCase(SequenceCase):
         tensors, options = self._after_the_append(dtype, device)
         return kind(*tensors, function=reference.cached_attention, ends=self.ends, **options)
 
+    def parts(self, results, sequence, _):
+        return results[0][sequence], results[1][sequence]
+
     def check_caches(self, k_cache, v_cache, dtype, device="cpu"):
         """The caches after the call: every other slot as it was, and rotated keys within rounding."""
         (_, expected_k, expected_v), _ = self._after_the_append(dtype, device)
@@ -194,6 +221,12 @@ SMALL_PACKED = (
     PackedCase("packed-many-short", (1, 2, 3, 0) * 20, (3, 2, 5, 1) * 20, 32, heads=2, key_heads=1, causal=True),
     PackedCase("packed-spare-tokens", (40, 70), (70, 40), 32, heads=2, spare=(150, 140)),
     PackedCase("packed-slack", (40, 70), (70, 40), 32, slack=1000),
+    PackedCase("packed-huge-hints", (40, 70), (70, 40), 32, slack=2**28),
+    PackedCase("packed-short-hints", (200, 9), (200, 70), 32, causal=True, window_size=(64, 0), slack=-168),
+    PackedCase("packed-zero-hints", (150, 9), (200, 70), 32, heads=2, key_heads=1, window_size=(50, 20), slack=-200),
+    PackedCase("packed-paged-short-hints", (1, 40), (64, 150), 32, page_size=16, window_size=(90, -1), slack=-118),
+    PackedCase("packed-window-above-keys", (150, 9), (20, 30), 32, window_size=(30, 30)),
+    PackedCase("packed-offset", (40, 0, 70), (300, 5, 200), 32, heads=2, data="offset_by_channel", spare=(3, 2)),
     PackedCase("packed-all-empty", (0, 0), (0, 0), spare=(0, 5)),
     PackedCase("packed-no-queries", (0, 0), (5, 9)),
     PackedCase("packed-no-keys", (5, 70), (0, 0)),
@@ -327,5 +360,20 @@ FAULTS = (
         CacheCase("bad-paged", 2, (90, 47), 32, appended=2, page_size=16, spare=0),
         ("cache_seqlens", 1, (*_FAR, 70, 95)),  # 70 reaches the table's garbage.
         *(("block_table", (1, column), (*_FAR, 12)) for column in (0, 3)),
+    ),
+    # Several tiles of rows, of which the first does not reach the bad page; then several splits.
+    *_faults(
+        CacheCase("bad-paged-chunk", 150, (160, 170), 32, page_size=16, causal=True), ("block_table", (1, 10), [-1])
+    ),
+    *_faults(
+        CacheCase("bad-paged-split", 1, (700, 600), 32, page_size=16, splits=3),
+        *(("block_table", (1, column), [-1]) for column in (0, 20, 37)),
+    ),
+    *_faults(CacheCase("full-cache", 1, (20, 31), 32, appended=1, spare=0), ("cache_seqlens", 1, [32])),
+    *_faults(CacheCase("full-cache-chunk", 150, (20, 31), 32, appended=150, spare=0), ("cache_seqlens", 0, [32])),
+    *_faults(CacheCase("full-cache-wide", 1, (20, 31), 264, appended=1, spare=0), ("cache_seqlens", 1, [32])),
+    *_faults(
+        PackedCase("bad-packed-many", (3, 5, 2) * 4, (4, 1, 6) * 4, 32),
+        *(("cu_seqlens_q", index, _FAR) for index in (2, 6, 9)),
     ),
 )

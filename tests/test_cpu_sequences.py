@@ -70,13 +70,18 @@ def test_ragged_results_do_not_depend_on_the_thread_count(case, isa, monkeypatch
         (("cu_seqlens_q", 0, -1), "cu_seqlens_q[0] is -1; it must be from 0 to 119"),
         (("cu_seqlens_q", 2, 39), "cu_seqlens_q[2] is 39; it must be from 40 to 119"),
         (("cu_seqlens_k", 3, 120), "cu_seqlens_k[3] is 120; it must be from 110 to 119"),
-        (("cu_seqlens_q", 2, 111), "cu_seqlens_q[2] is 111, which gives sequence 1 a length of 71; max_seqlen_q is 70"),
-        (("cu_seqlens_k", 1, 71), "cu_seqlens_k[1] is 71, which gives sequence 0 a length of 71; max_seqlen_k is 70"),
     ],
 )
 def test_a_bad_offset_is_named(fault, message):
     tensors, options = PackedCase("bad", (40, 70, 9), (70, 40, 9), 8, fault=fault).inputs(torch.float32)
     with pytest.raises(RuntimeError, match=re.escape(message)):
+        flash_attn_varlen_func(*tensors, **options)
+
+
+def test_a_sequence_that_outgrows_its_pages_is_named():
+    case = PackedCase("bad", (4, 7), (30, 9), 8, page_size=16, fault=("cu_seqlens_k", 2, 79))
+    tensors, options = case.inputs(torch.float32)
+    with pytest.raises(RuntimeError, match="gives sequence 1 a length of 49; block_table has room for 48"):
         flash_attn_varlen_func(*tensors, **options)
 
 
@@ -132,11 +137,3 @@ def test_rows_without_keys_add_nothing_to_gradients(isa, monkeypatch):
     clean = torch_api.gradients(case, tensors, options, of_out, of_lse)
     tensors[0][:, :35] = of_out[:, :35] = of_lse[..., :35] = torch.nan
     assert all(map(torch.equal, torch_api.gradients(case, tensors, options, of_out, of_lse), clean))
-
-
-@pytest.mark.parametrize("queries", [3, 70])
-def test_huge_scores_have_finite_gradients(queries):
-    """With few rows, the forward pass sums each score in another order than the backward pass."""
-    tensors = torch_api.leaves(Case("huge", queries, 50, heads=4).inputs(torch.float32)[0])
-    gradients = torch.autograd.grad(flash_attn_func(*tensors, softmax_scale=1e12).sum(), tensors)
-    assert all(x.isfinite().all() for x in gradients)

@@ -221,13 +221,13 @@ def test_the_cpu_refuses_a_bad_value_and_changes_nothing(case):
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("case", FAULTS, ids=str)
-def test_a_gpu_stays_inside_the_tensors(case, dtype):
+def test_a_gpu_gives_nan_for_the_bad_sequence_alone(case, dtype):
     """Each tensor is surrounded by NaN. The simulator and compute-sanitizer see further."""
     tensors, options = case.inputs(dtype, "cuda")
     outside = [whole_storage(x).isnan() for x in tensors]
-    out, _ = torch_api.attention(case, tensors, options)
-    if isinstance(case, CacheCase):
-        assert out.isfinite().all()
-    elif differentiable([case]):  # Sequences may overlap or leave gaps now, so the results mean nothing.
-        torch_api.gradients(case, tensors, options, *case.result_gradients(dtype, "cuda"))
+    both = ((tensors, options), dataclasses.replace(case, fault=None).inputs(dtype, "cuda"))
+    case.check_fault(*(torch_api.attention(case, *inputs) for inputs in both))
+    if differentiable([case]):
+        seeds = case.result_gradients(dtype, "cuda")
+        case.check_fault(*(torch_api.gradients(case, *inputs, *seeds) for inputs in both), backward=True)
     assert all(torch.equal(whole_storage(x).isnan(), nan) for x, nan in zip(tensors, outside, strict=True))

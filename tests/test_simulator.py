@@ -166,7 +166,7 @@ def test_the_order_of_waves_and_workgroups_changes_no_bit(hip, device, site, cas
 
 
 @pytest.mark.parametrize(("site", "case"), slow_when_large(sites.in_turns(c_api_cases.FAULTS)), ids=str)
-def test_a_bad_value_leads_no_kernel_out_of_bounds(hip, device, site, case):
+def test_a_bad_value_gives_nan_for_its_sequence_alone(hip, device, site, case):
     c_api_cases.run_with_fault(device, Mirror(hip), case, site.dtype)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch_api
 from cases import Case
+from reference import ExpectedGradients
 from sequence_cases import PackedCase
 from support import kernels_run, needs_gpu, on_each_device
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -101,7 +102,7 @@ def test_a_loss_on_the_lse_alone(device):
 
 
 @on_each_device
-def test_what_is_saved_is_linear_and_has_a_remainder_only_for_a_bias(device):
+def test_what_is_saved_is_linear(device):
     def saved_bytes(**options):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
@@ -110,11 +111,11 @@ def test_what_is_saved_is_linear_and_has_a_remainder_only_for_a_bias(device):
 
     q = torch.ones(1, 500, 2, 8, dtype=torch.float16, device=device, requires_grad=True)
     lse_bytes, keys = 500 * 2 * 4, torch.ones(500, device=device)
-    plain = 4 * q.nbytes + lse_bytes
+    plain = 5 * q.nbytes + 2 * lse_bytes  # The output and the LSE each have a remainder.
     assert saved_bytes() == plain
     assert saved_bytes(dropout_p=0.1) == plain + 16
     assert saved_bytes(attn_mask=keys.bool()) == plain + 500
-    assert saved_bytes(attn_mask=keys) == plain + keys.nbytes + lse_bytes
+    assert saved_bytes(attn_mask=keys) == plain + keys.nbytes
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens_k", "alibi_slopes"])
@@ -136,12 +137,11 @@ def test_second_derivatives_are_refused_rather_than_zero(loss):
 
 
 @on_each_device
-def test_the_private_passes_equal_autograd(device):
+def test_the_private_passes(device):
     tensors, options = DENSE.inputs(torch.float16, device)
     torch.manual_seed(0)
     expected = flash_attn_func(*(inputs := leaves(tensors)), 0.3, **options, return_attn_probs=True)
     out_gradient, _ = DENSE.result_gradients(torch.float16, device)
-    expected_gradients = torch.autograd.grad(expected[0], inputs, out_gradient)
 
     torch.manual_seed(0)
     flat = (0.3, DENSE.softmax_scale, DENSE.causal, *DENSE.window_size, DENSE.softcap, options["alibi_slopes"])
@@ -152,7 +152,7 @@ def test_the_private_passes_equal_autograd(device):
     with pytest.raises(ValueError, match="rng_state is None"):
         _wrapped_flash_attn_backward(out_gradient, *inputs, out, lse, *gradients, *flat, False)
     deltas = _wrapped_flash_attn_backward(out_gradient, *inputs, out, lse, *gradients, *flat, False, rng_state)
-    assert_identical(gradients, expected_gradients)
+    ExpectedGradients(*tensors, out_gradient, dropout_p=0.3, dropout_seed=rng_state, **options).check(gradients)
     torch.testing.assert_close(deltas, torch.einsum("bqhd,bqhd->bhq", out.double(), out_gradient.double()).float())
 
 
@@ -236,12 +236,12 @@ def test_opcheck(device, form):
         inputs = (torch.stack(tensors, 1)[None].requires_grad_(), None, None)
         extras = Extras(0.0, None, options["cu_seqlens_q"], options["cu_seqlens_k"], 50, 50)
     rest = (*Scoring(options.get("alibi_slopes"), options.get("attn_mask"), 0.1, 0.0, True, -1, -1), *extras)
-    ops, arguments = torch.ops.flash_attn_rocm, (*inputs, form == "masked", *rest)
+    ops, arguments = torch.ops.flash_attn_rocm, (*inputs, True, *rest)
     assert set(torch.library.opcheck(ops.forward, arguments).values()) == {"SUCCESS"}
 
     inputs = [x if x is None else x.detach() for x in inputs]
-    out, lse, remainder = ops.forward(*inputs, *arguments[3:])
-    arguments = (*inputs, out, lse, remainder, out, torch.ones_like(lse), *rest)
+    out, lse, *remainders = ops.forward(*inputs, *arguments[3:])
+    arguments = (*inputs, out, lse, *remainders, out, torch.ones_like(lse), *rest)
     assert set(torch.library.opcheck(ops.backward, arguments).values()) == {"SUCCESS"}
 
 

@@ -73,7 +73,7 @@ far_forward_kernel_args far_describe_problem(const far_forward_args *args, bool 
       .kept_scale = 1 / (1 - args->dropout_p),
       .batch = (int)queries.batch,
       .query_length = (int)queries.tokens,
-      .key_length = (int)(args->block_table ? args->key_length : far_key_extents(args).tokens),
+      .key_length = (int)far_key_room(args),
       .key_heads = (int)args->key_heads,
       .head_size = (int)args->head_size,
       .value_head_size = (int)args->value_head_size,

@@ -35,6 +35,14 @@ static inline far_extents far_key_extents(const far_forward_args *args) {
   return (far_extents){args->key_batches ? args->cache_entries : args->batch, args->key_length, args->key_heads};
 }
 
+/* The most keys that one entry can have, whatever key_length says of a packed batch. */
+static inline int64_t far_key_room(const far_forward_args *args) {
+  if (!args->query_offsets) return args->key_length;
+  if (!args->block_table) return args->total_keys;
+  const int64_t room = args->block_table_columns ? args->block_table_columns * args->page_size : args->key_length;
+  return room < FAR_MAX_EXTENT ? room : FAR_MAX_EXTENT;
+}
+
 static inline int64_t far_rows(far_extents extents) { return extents.batch * extents.tokens * extents.heads; }
 
 static inline int64_t far_group(const far_forward_args *args) { return args->query_heads / args->key_heads; }

@@ -66,6 +66,7 @@ static far_status check_pages(const far_forward_args *args, far_error *error) {
   FAR_TRY(far_check_range("with a block_table, head_size", args->head_size, 1, FAR_MAX_PAGED_HEAD_SIZE, error));
   FAR_TRY(
       far_check_range("with a block_table, value_head_size", args->value_head_size, 1, FAR_MAX_PAGED_HEAD_SIZE, error));
+  FAR_TRY(far_check_range("block_table_columns", args->block_table_columns, 0, FAR_MAX_EXTENT, error));
   return far_check_range("block_table_stride", args->block_table_stride, 0, FAR_MAX_EXTENT, error);
 }
 
@@ -108,8 +109,8 @@ static far_status check_options(const far_forward_args *args, far_error *error) 
   return far_check_range("threads", args->threads, 0, INT16_MAX, error);
 }
 
-static int64_t normalised_window(int64_t side, int64_t key_length) {
-  return side < 0 || side >= key_length ? FAR_UNLIMITED_WINDOW : side;
+static int64_t normalised_window(int64_t side, int64_t room) {
+  return side < 0 || side >= room ? FAR_UNLIMITED_WINDOW : side;
 }
 
 void far_drop_unused_strides(far_tensor *tensor, far_extents extents) {
@@ -134,8 +135,11 @@ far_status far_read_problem(far_forward_args *args, const far_forward_args *thei
   FAR_TRY(check_options(args, error));
   FAR_TRY(check_sequences(args, error));
 
-  args->window_left = normalised_window(args->window_left, args->key_length);
-  args->window_right = args->causal ? 0 : normalised_window(args->window_right, args->key_length);
+  const int64_t room = far_key_room(args), tokens = far_query_extents(args).tokens;
+  if (args->key_length > room) args->key_length = room;
+  if (args->query_length > tokens) args->query_length = tokens;
+  args->window_left = normalised_window(args->window_left, room);
+  args->window_right = args->causal ? 0 : normalised_window(args->window_right, room);
   far_drop_unused_strides(&args->q, far_query_extents(args));
   far_drop_unused_strides(&args->out, far_query_extents(args));
   far_drop_unused_strides(&args->k, far_key_extents(args));

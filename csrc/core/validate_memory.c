@@ -111,6 +111,8 @@ far_status far_validate_forward(const far_forward_args *args, bool in_chunks, fa
   FAR_TRY(check_aligned("dropout_seed", args->dropout_seed, sizeof(uint64_t), error));
   if (args->dropout_p > 0 && !args->dropout_seed) return INVALID("dropout_p is above 0, but dropout_seed is NULL");
   if (args->lse_remainder && !args->lse) return INVALID("lse_remainder is given, but lse is NULL");
+  if (args->out_remainder && args->dtype == FAR_FLOAT32) return INVALID("out_remainder is given, but fp32 has none");
+  FAR_TRY(check_aligned("out_remainder", args->out_remainder, in_chunks ? CHUNK_BYTES : sizeof(uint16_t), error));
   return far_check_range("alibi_batch_stride", args->alibi_batch_stride, 0, MAX_AXIS_BYTES / args->batch, error);
 }
 

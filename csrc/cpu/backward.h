@@ -93,7 +93,7 @@ INLINE void prefetch_rows(const far_tensor *tensor, int32_t dtype, int64_t size,
 /* The tokens of a vector of rows. A row that saw no key, or a lane past the last row, reads as zeros: whatever its
  * tensors hold, it adds nothing to dK and dV. */
 typedef struct lane_tokens {
-  const char *q[LANES], *out[LANES], *out_gradient[LANES];
+  const char *q[LANES], *out[LANES], *out_remainder[LANES], *out_gradient[LANES];
 } lane_tokens;
 
 /* Also fills the v-th vector of the LSE and its remainder, and of delta with -dLSE. */
@@ -107,6 +107,7 @@ INLINE void find_rows(const far_cpu_plan *plan, gradient_panel *panel, int64_t v
     const bool live = v * LANES + lane < span_length(panel->layout.rows) && args->lse[index] != __builtin_inff();
     tokens->q[lane] = live ? token_address(&args->q, args->dtype, place) : (const char *)zeros;
     tokens->out[lane] = live ? token_address(&args->out, args->dtype, place) : (const char *)zeros;
+    tokens->out_remainder[lane] = live && args->out_remainder ? out_remainder_of(args, index) : (const char *)zeros;
     tokens->out_gradient[lane] =
         live ? token_address(&gradients->out_gradient, args->dtype, place) : (const char *)zeros;
     panel->lse[v][lane] = live ? args->lse[index] : __builtin_inff();
@@ -121,6 +122,17 @@ ROUTINE void stage_rows(staged_tile rows, int64_t first_row, const char *const *
     stage_value_word(rows.words + (first_row + lane) / WORD_ELEMENTS * rows.pitch, tokens + lane, dtype,
                      rows.head_size);
   }
+}
+
+/* The v-th vector of dO times `tokens`, summed in the order of dO V'. */
+ROUTINE vec times_out_gradients(const far_forward_args *args, const backward_scratch *s, const gradient_panel *panel,
+                                int64_t v, const char *const *tokens) {
+  load_transposed(s->outputs, v, tokens, args->dtype, args->value_head_size);
+  vec sum = vec_splat(0);
+  for (int64_t word = 0; word * WORD_ELEMENTS < args->value_head_size; word++) {
+    sum = multiply_words(s->outputs[word][v], panel->out_gradients[word][v], sum);
+  }
+  return sum;
 }
 
 ROUTINE void start_gradient_panel(const far_cpu_plan *plan, const far_cpu_task *block, const backward_scratch *s,
@@ -141,13 +153,9 @@ ROUTINE void start_gradient_panel(const far_cpu_plan *plan, const far_cpu_task *
     find_rows(plan, panel, v, &tokens);
     load_transposed(panel->queries, v, tokens.q, dtype, size);
     load_transposed(panel->out_gradients, v, tokens.out_gradient, dtype, value_size);
-    load_transposed(s->outputs, v, tokens.out, dtype, value_size);
-    /* Summed in the order of dO V', so that dS is exactly 0 for a row with one key. */
-    vec sum = vec_splat(0);
-    for (int64_t word = 0; word * WORD_ELEMENTS < value_size; word++) {
-      sum = multiply_words(s->outputs[word][v], panel->out_gradients[word][v], sum);
-    }
-    panel->delta[v] += sum;
+    if (plan->args->out_remainder)
+      panel->delta[v] += times_out_gradients(plan->args, s, panel, v, tokens.out_remainder);
+    panel->delta[v] += times_out_gradients(plan->args, s, panel, v, tokens.out);
 
     if (block->makes_q_gradient) {
       for (int64_t i = 0; i < s->k.width * LANES; i++) panel->q_sums[i][v] = vec_splat(0);
@@ -182,10 +190,19 @@ ROUTINE void cap_tile(score_rules rules, const backward_scratch *s, int64_t widt
   }
 }
 
+/* A key whose score is this close to the LSE has all of its row's weight. Unless the LSE has a gradient its dS is then
+ * 0, where the formula would leave delta's rounding error. In 16 bits, delta resolves no smaller share for the others.
+ */
+INLINE float sole_key_gap(const far_cpu_plan *plan) {
+  return plan->gradients->lse_gradient ? -1 : plan->args->dtype == FAR_FLOAT32 ? 0 : 0x1p-18F;
+}
+
 /* Turns the scores into words of dS, and copies dS and P into the strip's lines, from `first_line` and `first_row`.
  * `drops` and `capped` are constants. */
-INLINE void differentiate(const far_forward_args *args, const backward_scratch *s, const gradient_panel *panel,
+INLINE void differentiate(const far_cpu_plan *plan, const backward_scratch *s, const gradient_panel *panel,
                           far_span keys, int64_t first_line, int64_t first_row, bool drops, bool capped) {
+  const far_forward_args *args = plan->args;
+  const vec sole_gap = vec_splat(sole_key_gap(plan));
   panel_line *scores = s->scores, *products = s->probability_gradients, *derivatives = s->cap_derivatives;
   strip_line *k_weights = s->k.weights + first_line, *v_weights = s->v.weights + first_line;
   const uint32_t threshold = far_dropout_threshold(args);
@@ -199,10 +216,10 @@ INLINE void differentiate(const far_forward_args *args, const backward_scratch *
       UNROLL for (int i = 0; i < WORD_ELEMENTS; i++) {
         const int64_t key = first + i;
         if (i > 0 && key == count) continue;
-        /* A huge score may be recomputed far above the LSE, by rounding alone. */
-        const vec probabilities = vec_exp(-vec_max(vec_splat(0), lse - scores[key][v] + remainder));
+        const vec gap = vec_max(vec_splat(0), lse - scores[key][v] + remainder); /* Rounding may leave it below 0. */
+        const vec probabilities = vec_exp(-gap);
         const ivec kept = drops ? kept_lanes(&seeds, (ivec){0} + (int32_t)(keys.begin + key), threshold) : ~(ivec){0};
-        gradients[i] = probabilities * (keep(kept, products[key][v]) - delta);
+        gradients[i] = keep(~(gap <= sole_gap), probabilities) * (keep(kept, products[key][v]) - delta);
         if (capped) gradients[i] *= derivatives[key][v];
         store_lanes_as_words(k_weights[key] + column, gradients[i]);
         store_lanes_as_words(v_weights[key] + column, keep(kept, probabilities));
@@ -229,10 +246,10 @@ ROUTINE void differentiate_panel(const far_cpu_plan *plan, const far_cpu_task *b
   rules.softcap = 0;
   finish_scores(&rules, &args->mask, s->biases, &panel->layout, s->scores, keys);
 
-  if (!drops && !capped) differentiate(args, s, panel, keys, in_tile.begin, first_row, false, false);
-  if (!drops && capped) differentiate(args, s, panel, keys, in_tile.begin, first_row, false, true);
-  if (drops && !capped) differentiate(args, s, panel, keys, in_tile.begin, first_row, true, false);
-  if (drops && capped) differentiate(args, s, panel, keys, in_tile.begin, first_row, true, true);
+  if (!drops && !capped) differentiate(plan, s, panel, keys, in_tile.begin, first_row, false, false);
+  if (!drops && capped) differentiate(plan, s, panel, keys, in_tile.begin, first_row, false, true);
+  if (drops && !capped) differentiate(plan, s, panel, keys, in_tile.begin, first_row, true, false);
+  if (drops && capped) differentiate(plan, s, panel, keys, in_tile.begin, first_row, true, true);
   if (block->makes_q_gradient)
     add_weighted_values(panel->q_sums, s->scores, width, s->keys_as_values, in_tile, s->ones);
 }

@@ -79,8 +79,8 @@ INLINE void finish_decode(const far_cpu_plan *plan, const far_cpu_task *task, co
   for (int64_t head = task->heads.begin; head < task->heads.end; head++) {
     for (int64_t row = 0; row < plan->rows; row++, slot++) {
       const decode_row *state = &s->rows[slot];
-      finish_row(plan, task, head, row,
-                 (row_state){s->outputs + slot * s->value_width, state->maximum[0], vec_sum_across(state->sum)[0]});
+      const float sum = vec_sum_across(state->sum)[0];
+      finish_row(plan, task, head, row, (row_state){s->outputs + slot * s->value_width, state->maximum[0], sum, sum});
     }
   }
 }

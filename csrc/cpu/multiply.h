@@ -10,9 +10,11 @@
 #if defined(BF16_PAIRS)
 #define WORD_ELEMENTS 2
 INLINE vec multiply_words(vec a, vec b, vec addend) { return vec_dot_pairs(a, b, addend); }
+INLINE vec add_words(vec a, vec addend) { return vec_dot_pairs(a, (vec)((uvec){0} + 0x3f803f80U), addend); } /* Ones. */
 #else
 #define WORD_ELEMENTS 1
 INLINE vec multiply_words(vec a, vec b, vec addend) { return vec_fma(a, b, addend); }
+INLINE vec add_words(vec a, vec addend) { return a + addend; }
 #endif
 
 /* A block of PANEL_VECTORS x WIDE_LINES sums fills three quarters of the registers. A block one vector wide needs more

@@ -5,12 +5,14 @@
 #include "cpu/cpu.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
+#include "forward_args.h"
 
 typedef struct schedule {
   const far_cpu_kernel *kernels[FAR_CPU_METHODS];
   far_cpu_plan *plans; /* Those with work to do, the largest first. */
   int64_t count;
   int64_t threads;
+  bool sums_like_backward; /* See far_cpu_plan. */
 } schedule;
 
 static const far_cpu_kernel *choose_kernel(far_cpu_isa isa, far_cpu_method method, int32_t dtype) {
@@ -43,8 +45,10 @@ static void sort_by_work(far_cpu_plan *plans, int64_t count) {
 /* Each plan takes `entries` of the batch. */
 static void make_plans(schedule *s, const far_forward_args *args, const far_backward_args *gradients, int64_t entries) {
   double work = 0;
+  s->count = 0;
   for (int64_t batch = 0; batch < args->batch; batch += entries) {
-    const far_cpu_plan plan = far_cpu_start_plan(args, gradients, batch, entries);
+    far_cpu_plan plan = far_cpu_start_plan(args, gradients, batch, entries);
+    plan.sums_like_backward = s->sums_like_backward;
     if (plan.work > 0) s->plans[s->count++] = plan;
     work += plan.work;
   }
@@ -100,6 +104,18 @@ static far_status run_plans(schedule *s, far_parallel_for_fn parallel_for, far_e
   return status;
 }
 
+/* Whether a backward pass will follow that could not repeat the decode kernel's weights. It adds a score's products in
+ * another order, and the last bit of a huge score changes a weight entirely. */
+static bool must_sum_like_backward(const schedule *s, const far_forward_args *args) {
+  if (!args->lse_remainder) return false;
+  bool decoded = false;
+  for (int64_t i = 0; i < s->count; i++) decoded |= s->plans[i].method == FAR_CPU_DECODE;
+  for (int64_t row = 0; decoded && row < far_rows(far_query_extents(args)); row++) {
+    if (__builtin_fabsf(args->lse[row]) > FAR_HUGE_LSE && args->lse[row] != __builtin_inff()) return true;
+  }
+  return false;
+}
+
 /* A call that mixes methods is named after its largest sequence. */
 static far_status run_pass(const far_forward_args *args, const far_backward_args *gradients, const char **kernel,
                            far_error *error) {
@@ -114,10 +130,16 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
   for (far_cpu_method method = 0; method < FAR_CPU_METHODS; method++) {
     s.kernels[method] = choose_kernel(isa, method, args->dtype);
   }
+  if (!gradients) far_cpu_clear_stray_rows(args);
   make_plans(&s, args, gradients, entries);
+  far_status status = run_plans(&s, args->parallel_for, error);
+  if (status == FAR_OK && must_sum_like_backward(&s, args)) {
+    s.sums_like_backward = true;
+    make_plans(&s, args, gradients, entries);
+    status = run_plans(&s, args->parallel_for, error);
+  }
   const far_cpu_method idle_method = gradients ? FAR_CPU_BACKWARD : FAR_CPU_TILED;
   *kernel = s.kernels[s.count > 0 ? s.plans[0].method : idle_method]->names[args->dtype];
-  const far_status status = run_plans(&s, args->parallel_for, error);
   free(s.plans);
   return status;
 }
@@ -125,7 +147,6 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
 far_status far_cpu_forward(const far_forward_args *args, const char **kernel, far_error *error) {
   FAR_TRY(run_pass(args, NULL, kernel, error));
   far_cpu_clear_stray_queries(args, &args->out, args->value_head_size);
-  far_cpu_clear_stray_lse(args);
   return FAR_OK;
 }
 

@@ -51,7 +51,8 @@ static void split_keys(far_cpu_plan *plan, double share) {
   wanted = plan->rows > FAR_CPU_ROW_GRAIN ? 1 : max_of(min_of(wanted, length / MIN_SPLIT_KEYS), 1);
   plan->split_keys = round_up(divide_up(length, wanted), FAR_CPU_KEY_TILE);
   plan->splits = divide_up(length, plan->split_keys);
-  if (plan->splits > 1) plan->partial_floats = heads * plan->rows * plan->splits * (plan->args->value_head_size + 2);
+  const int64_t row_floats = plan->args->value_head_size + FAR_CPU_STATE_FLOATS;
+  if (plan->splits > 1) plan->partial_floats = heads * plan->rows * plan->splits * row_floats;
 }
 
 /* The size of near-equal blocks of at most `limit` items; at least `blocks` of them, if there are so many items. */
@@ -73,7 +74,7 @@ static void cut_rows(far_cpu_plan *plan, int64_t blocks) {
 
 static void cut_forward(far_cpu_plan *plan, double share, int64_t wanted_tasks) {
   const far_forward_args *args = plan->args;
-  plan->method = plan->rows <= MAX_DECODE_ROWS ? FAR_CPU_DECODE : FAR_CPU_TILED;
+  plan->method = plan->rows <= MAX_DECODE_ROWS && !plan->sums_like_backward ? FAR_CPU_DECODE : FAR_CPU_TILED;
   split_keys(plan, share);
   const int64_t batch_splits = plan->batches * plan->splits;
   if (plan->method == FAR_CPU_DECODE) {

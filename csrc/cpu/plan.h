@@ -13,6 +13,8 @@
 #define FAR_CPU_ROW_GRAIN 64
 /* The keys of one step in the tiled and backward kernels. Tiles and key splits start at multiples of it. */
 #define FAR_CPU_KEY_TILE 96
+/* A row's softmax state in the partial results: its maximum and its two sums. */
+#define FAR_CPU_STATE_FLOATS 3
 
 typedef enum far_cpu_method {
   FAR_CPU_DECODE, /* Too few rows to fill vector lanes. */
@@ -40,11 +42,12 @@ typedef struct far_cpu_plan {
    * and each split its part of k's and v's. That repeats two of the five products, and gives the same bits. */
   bool whole_heads;
 
-  /* Forward: with several splits, each leaves [value_head_size unnormalised outputs, maximum, sum] for every row to be
+  /* Forward: with several splits, each leaves value_head_size unnormalised outputs and a state for every row to be
    * merged. The layout is [batches, key_heads, rows, splits]. */
   int64_t partial_floats;
 
   /* Set by the plan's caller. */
+  bool sums_like_backward; /* Even a few rows take the tiled kernel, whose scores the backward pass repeats exactly. */
   float *partials;
   int64_t first_task;
 } far_cpu_plan;

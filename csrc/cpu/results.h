@@ -9,7 +9,8 @@
 typedef struct row_state {
   const vec *output; /* The sum over keys of exp(score - maximum) * value, without those dropped. */
   float maximum;
-  float sum; /* Of exp(score - maximum): 0 if no key was visible, otherwise at least 1, or NaN. */
+  float sum;         /* Of exp(score - maximum): 0 if no key was visible, otherwise at least 1, or NaN. */
+  float rounded_sum; /* Of the same terms as the product with V took them, which may be in bf16. */
 } row_state;
 
 /* ln(x) for 1 <= x < 2^64, keeping NaN. Its own series spares the library a dependency on libm. */
@@ -22,14 +23,26 @@ INLINE double natural_log(float x) {
   return exponent * 0.6931471805599453 + 2 * z * series;
 }
 
+/* With `token`, the remainder makes a mean of V whose weights add up to exactly 1, so an offset in V adds no error. */
+INLINE void write_remainder(const far_forward_args *args, char *remainder, const char *token, row_state state) {
+  const int64_t size = args->value_head_size;
+  const float factor = kept_scale(args) / state.rounded_sum;
+  for (int64_t first = 0; first < size; first += LANES) {
+    const vec rounded = load_elements(token, args->dtype, first, size);
+    store_elements(remainder, args->dtype, first, size, state.output[first / LANES] * factor - rounded);
+  }
+}
+
 INLINE void write_output(const far_forward_args *args, token_place place, row_state state) {
   const bool empty = state.sum == 0;
+  const int64_t index = lse_index(args, place);
   char *token = token_address(&args->out, args->dtype, place);
-  if (empty) __builtin_memset(token, 0, (size_t)(args->value_head_size * element_bytes(args->dtype)));
+  if (empty) __builtin_memset(token, 0, out_row_bytes(args));
   if (!empty) store_token(token, args->dtype, args->value_head_size, state.output, kept_scale(args) / state.sum);
+  if (args->out_remainder && empty) __builtin_memset(out_remainder_of(args, index), 0, out_row_bytes(args));
+  if (args->out_remainder && !empty) write_remainder(args, out_remainder_of(args, index), token, state);
   if (!args->lse) return;
 
-  const int64_t index = lse_index(args, place);
   const double log_sum = empty ? 0 : natural_log(state.sum);
   const float lse = empty ? __builtin_inff() : (float)(state.maximum + log_sum);
   args->lse[index] = lse;
@@ -39,7 +52,7 @@ INLINE void write_output(const far_forward_args *args, token_place place, row_st
 INLINE float *partial_of(const far_cpu_plan *plan, int64_t batch, int64_t key_head, int64_t row, int64_t split) {
   const int64_t head = (batch - plan->first_batch) * plan->args->key_heads + key_head;
   const int64_t index = (head * plan->rows + row) * plan->splits + split;
-  return plan->partials + index * (plan->args->value_head_size + 2);
+  return plan->partials + index * (plan->args->value_head_size + FAR_CPU_STATE_FLOATS);
 }
 
 /* Takes a row's state after the last of a task's keys. */
@@ -54,6 +67,7 @@ INLINE void finish_row(const far_cpu_plan *plan, const far_cpu_task *task, int64
   store_token((char *)partial, FAR_FLOAT32, size, state.output, 1);
   partial[size] = state.maximum;
   partial[size + 1] = state.sum;
+  partial[size + 2] = state.rounded_sum;
 }
 
 INLINE void merge_row(const far_cpu_plan *plan, const far_sequence *sequence, int64_t key_head, int64_t row,
@@ -69,6 +83,7 @@ INLINE void merge_row(const far_cpu_plan *plan, const far_sequence *sequence, in
     const float *partial = partial_of(plan, batch, key_head, row, split);
     const vec weight = vec_exp(vec_splat(partial[size] - state.maximum));
     state.sum += weight[0] * partial[size + 1];
+    state.rounded_sum += weight[0] * partial[size + 2];
     for (int64_t v = 0; v * LANES < size; v++) {
       output[v] = vec_fma(weight, load_elements((const char *)partial, FAR_FLOAT32, v * LANES, size), output[v]);
     }

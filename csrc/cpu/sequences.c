@@ -18,16 +18,16 @@ static far_status check_value(named_array array, int64_t index, int64_t least, i
                   reason, array.name);
 }
 
-static far_status check_offsets(named_array array, int64_t batch, int64_t total, int64_t longest,
-                                const char *longest_name, far_error *error) {
+static far_status check_offsets(named_array array, int64_t batch, int64_t total, int64_t room, far_error *error) {
   for (int64_t i = 0; i <= batch; i++) {
     const int64_t previous = i > 0 ? array.values[i - 1] : 0;
     FAR_TRY(check_value(array, i, previous, total, "as offsets ascend and stay within the tokens", error));
-    if (i > 0 && array.values[i] - previous > longest) {
+    if (i > 0 && array.values[i] - previous > room) {
       return FAR_FAIL(error, FAR_INVALID_ARGUMENT,
-                      "%s[%lld] is %d, which gives sequence %lld a length of %lld; %s is %lld (%s in the C API)",
+                      "%s[%lld] is %d, which gives sequence %lld a length of %lld; block_table has room for %lld "
+                      "(%s in the C API)",
                       array.python_name, (long long)i, (int)array.values[i], (long long)(i - 1),
-                      (long long)(array.values[i] - previous), longest_name, (long long)longest, array.name);
+                      (long long)(array.values[i] - previous), (long long)room, array.name);
     }
   }
   return FAR_OK;
@@ -36,9 +36,8 @@ static far_status check_offsets(named_array array, int64_t batch, int64_t total,
 static far_status check_packing(const far_forward_args *args, far_error *error) {
   const named_array queries = {"cu_seqlens_q", "query_offsets", args->query_offsets};
   const named_array keys = {"cu_seqlens_k", "key_offsets", args->key_offsets};
-  FAR_TRY(check_offsets(queries, args->batch, args->total_queries, args->query_length, "max_seqlen_q", error));
-  return check_offsets(keys, args->batch, args->block_table ? INT32_MAX : args->total_keys, args->key_length,
-                       args->block_table ? "max_seqlen_k, or the room in block_table," : "max_seqlen_k", error);
+  FAR_TRY(check_offsets(queries, args->batch, args->total_queries, args->total_queries, error));
+  return check_offsets(keys, args->batch, args->block_table ? INT32_MAX : args->total_keys, far_key_room(args), error);
 }
 
 static far_status check_cache(const far_forward_args *args, int64_t batch, far_error *error) {
@@ -117,14 +116,15 @@ void far_cpu_clear_stray_keys(const far_forward_args *args, const far_tensor *te
   clear_strays(args, args->key_offsets, far_key_extents(args), tensor, head_size);
 }
 
-void far_cpu_clear_stray_lse(const far_forward_args *args) {
-  if (!args->query_offsets || !args->lse) return;
+void far_cpu_clear_stray_rows(const far_forward_args *args) {
+  if (!args->query_offsets) return;
   for (int64_t token = next_stray(args->query_offsets, args->batch, 0); token < args->total_queries;
        token = next_stray(args->query_offsets, args->batch, token + 1)) {
     for (int64_t head = 0; head < args->query_heads; head++) {
       const int64_t index = lse_index(args, (token_place){0, token, head});
-      args->lse[index] = __builtin_inff();
+      if (args->lse) args->lse[index] = __builtin_inff();
       if (args->lse_remainder) args->lse_remainder[index] = 0;
+      if (args->out_remainder) memset(out_remainder_of(args, index), 0, out_row_bytes(args));
     }
   }
 }

@@ -21,11 +21,11 @@ far_status far_cpu_check_pages(const far_forward_args *args, const far_sequence 
 
 far_sequence far_cpu_sequence(const far_forward_args *args, int64_t batch);
 
-/* Zero the tokens that belong to no entry of a packed batch, in a tensor shaped like q or like k, and mark them as
- * seeing no key. */
+/* Zero the tokens that belong to no entry of a packed batch, in a tensor shaped like q or like k, and mark them in the
+ * LSE and the remainders as seeing no key. */
 void far_cpu_clear_stray_queries(const far_forward_args *args, const far_tensor *tensor, int64_t head_size);
 void far_cpu_clear_stray_keys(const far_forward_args *args, const far_tensor *tensor, int64_t head_size);
-void far_cpu_clear_stray_lse(const far_forward_args *args);
+void far_cpu_clear_stray_rows(const far_forward_args *args);
 
 /* The length of an entry's cache before the append. */
 static inline int64_t cached_keys(const far_forward_args *args, int64_t batch) {
@@ -58,6 +58,14 @@ static inline far_span unbroken_keys(const far_forward_args *args, far_span keys
 static inline int64_t lse_index(const far_forward_args *args, token_place query) {
   if (args->query_offsets) return query.head * args->total_queries + query.token;
   return (query.batch * args->query_heads + query.head) * args->query_length + query.token;
+}
+
+static inline size_t out_row_bytes(const far_forward_args *args) {
+  return (size_t)(args->value_head_size * far_dtype_bytes(args->dtype));
+}
+
+static inline char *out_remainder_of(const far_forward_args *args, int64_t index_in_lse) {
+  return (char *)args->out_remainder + (size_t)index_in_lse * out_row_bytes(args);
 }
 
 #endif

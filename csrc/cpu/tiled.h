@@ -7,7 +7,7 @@
 #include "cpu/scratch.h"
 
 typedef struct panel_state {
-  panel_line maximum, sum;
+  panel_line maximum, sum, rounded_sum;
   row_panel layout;
   panel_line *queries; /* [words of head_size] */
   panel_line *outputs; /* [value_head_size], not normalised. */
@@ -57,7 +57,7 @@ ROUTINE void start_panel(const far_cpu_plan *plan, const far_cpu_task *task, con
     }
     load_transposed(panel->queries, v, tokens, args->dtype, args->head_size);
     panel->maximum[v] = vec_splat(INITIAL_MAXIMUM);
-    panel->sum[v] = vec_splat(0);
+    panel->sum[v] = panel->rounded_sum[v] = vec_splat(0);
     for (int64_t i = 0; i < s->output_vectors * LANES; i++) panel->outputs[i][v] = vec_splat(0);
   }
 }
@@ -69,7 +69,8 @@ ROUTINE void finish_panel(const far_cpu_plan *plan, const far_cpu_task *task, co
     transpose_to_rows(s->finished, panel->outputs, v, s->output_vectors);
     const int64_t first_row = rows.begin + v * LANES;
     for (int64_t lane = 0; lane < min_of(LANES, rows.end - first_row); lane++) {
-      const row_state state = {s->finished + lane * s->output_vectors, panel->maximum[v][lane], panel->sum[v][lane]};
+      const row_state state = {s->finished + lane * s->output_vectors, panel->maximum[v][lane], panel->sum[v][lane],
+                               panel->rounded_sum[v][lane]};
       finish_row(plan, task, task->heads.begin, first_row + lane, state);
     }
   }
@@ -79,9 +80,9 @@ ROUTINE void finish_panel(const far_cpu_plan *plan, const far_cpu_task *task, co
  * and gives the factors that bring earlier outputs to the new maximum. */
 INLINE void softmax_columns(panel_state *panel, panel_line *scores, int64_t words, vec *rescale, int64_t first,
                             int width) {
-  panel_line maximum, sum;
+  panel_line maximum, sum, rounded_sum;
   UNROLL for (int v = 0; v < width; v++) maximum[v] = panel->maximum[first + v];
-  UNROLL for (int v = 0; v < width; v++) sum[v] = vec_splat(0);
+  UNROLL for (int v = 0; v < width; v++) sum[v] = rounded_sum[v] = vec_splat(0);
   for (int64_t key = 0; key < words * WORD_ELEMENTS; key++) {
     UNROLL for (int v = 0; v < width; v++) maximum[v] = vec_max(scores[key][first + v], maximum[v]);
   }
@@ -93,11 +94,13 @@ INLINE void softmax_columns(panel_state *panel, panel_line *scores, int64_t word
         sum[v] += probabilities[i];
       }
       scores[word][first + v] = probability_words(probabilities);
+      rounded_sum[v] = add_words(scores[word][first + v], rounded_sum[v]);
     }
   }
   UNROLL for (int v = 0; v < width; v++) {
     rescale[first + v] = vec_exp(panel->maximum[first + v] - maximum[v]);
     panel->sum[first + v] = vec_fma(panel->sum[first + v], rescale[first + v], sum[v]);
+    panel->rounded_sum[first + v] = vec_fma(panel->rounded_sum[first + v], rescale[first + v], rounded_sum[v]);
     panel->maximum[first + v] = maximum[v];
   }
 }

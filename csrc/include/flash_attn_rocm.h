@@ -124,8 +124,8 @@ typedef struct far_forward_args {
   int32_t uncounted; /* Non-zero keeps the call out of far_kernel_calls, as a self-check should be. */
   int64_t splits;    /* GPU: at most how many workgroups share a row's keys. With 0, the planner chooses. */
 
-  /* NULL, or shaped like lse: what rounding lse to fp32 lost. With it, far_backward is right even for a row that a
-   * huge finite mask hides entirely. */
+  /* NULL, or shaped like lse: what rounding lse to fp32 lost. With it, far_backward is right even for huge scores, as
+   * in a row that a finite mask hides entirely. */
   float *lse_remainder;
 
   /* Each probability is dropped with this chance, from 0 to below 1, and the others are divided by 1 - dropout_p.
@@ -133,11 +133,13 @@ typedef struct far_forward_args {
   float dropout_p;
   const uint64_t *dropout_seed; /* Two words. */
 
-  /* The fields below give each batch entry lengths of its own; query_length and key_length are then the longest. The
-   * arrays are read by the device. The CPU refuses a value that is out of range; a GPU replaces it by one in range. */
+  /* The fields below give each batch entry lengths of its own. The arrays are read by the device. The CPU refuses a
+   * value that is out of range; a GPU gives NaN for that entry's rows. */
 
   /* NULL, or [batch + 1], ascending. Entry b has the tokens from offsets[b] to offsets[b + 1] of tensors that have
-   * `total` tokens and no batch axis; lse is [query_heads, total_queries]. A query of no entry sees no key. */
+   * `total` tokens and no batch axis; lse is [query_heads, total_queries]. A query of no entry sees no key.
+   * query_length and key_length should be the longest entry's, but only guide the plan. A side of the window is
+   * unlimited from total_keys, or from the room in a block_table. */
   const int32_t *query_offsets;
   const int32_t *key_offsets; /* Given with query_offsets. With a block_table, only its differences count. */
   int64_t total_queries, total_keys;
@@ -161,6 +163,13 @@ typedef struct far_forward_args {
    * GPU's own loop, and FAR_SHARED_LOOP keeps to the default of the one that all GPUs share; elsewhere they are alike.
    */
   int64_t tiling;
+
+  /* NULL, or dense [the rows of lse, value_head_size] in a 16-bit dtype, aligned like out: what rounding out lost.
+   * With it, far_backward stays accurate where the softmax is peaked or v is far from zero. */
+  void *out_remainder;
+
+  /* With query_offsets: the length of the block_table's rows. With 0, no entry may have more than key_length keys. */
+  int64_t block_table_columns;
 } far_forward_args;
 
 enum { FAR_SHARED_LOOP = -1, FAR_TILINGS = 3 };
@@ -189,6 +198,10 @@ typedef struct far_backward_args {
   /* GPU: at most how many workgroups share a key's queries. Each part takes an fp32 copy of k_gradient and v_gradient
    * in the workspace. With 0, the planner chooses. The forward pass's `splits` has no effect here. */
   int64_t splits;
+
+  /* Non-zero promises that out and lse are those of exactly these keys, not of more as in ring attention. A GPU then
+   * keeps q_gradient accurate where k is far from zero. */
+  int32_t has_all_keys;
 } far_backward_args;
 
 /* The workspace that far_backward needs. It depends on the same things as far_forward's, with its own `splits`. */

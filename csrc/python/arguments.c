@@ -67,6 +67,8 @@ static bool fits(const far_op_call *call, int slot) {
     case SLOT_out:
     case SLOT_out_gradient:
       return IS(dtype, 1, q[0], q[1], q[2], v[3]);
+    case SLOT_out_remainder:
+      return IS(dtype, 4, q[0], q[2], q[1], v[3]);
     case SLOT_lse:
     case SLOT_lse_remainder:
     case SLOT_lse_gradient:
@@ -168,8 +170,8 @@ static void describe_sequences(const far_op_call *call, far_forward_args *args) 
     args->block_table = table->data;
     args->block_table_stride = table->strides[0];
     args->page_size = VIEW(k)->sizes[1];
-    const int64_t room = table->sizes[1] * args->page_size;
-    if (!args->query_offsets || args->key_length > room) args->key_length = room;
+    args->block_table_columns = table->sizes[1];
+    if (!args->query_offsets) args->key_length = table->sizes[1] * args->page_size;
   }
 }
 
@@ -214,6 +216,7 @@ far_forward_args far_forward_args_of(const far_op_call *call) {
       .appended_keys = (int64_t)VALUE(appended_keys),
       .key_batches = data_of(VIEW(key_batches)),
       .tiling = (int64_t)VALUE(tiling),
+      .out_remainder = data_of(VIEW(out_remainder)),
   };
   describe_sequences(call, &args);
   return args;
@@ -229,6 +232,7 @@ far_backward_args far_backward_args_of(const far_op_call *call, const far_forwar
       .k_gradient = as_tensor(VIEW(k_gradient)),
       .v_gradient = as_tensor(VIEW(v_gradient)),
       .splits = (int64_t)VALUE(splits),
+      .has_all_keys = forward->lse_remainder != NULL, /* Only the pass that autograd recorded has one. */
   };
 }
 

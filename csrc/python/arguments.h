@@ -7,8 +7,8 @@
 /* Every argument that some op has, tensors first. */
 /* clang-format off */
 #define FAR_TENSOR_SLOTS(X)                                                                                    \
-  X(q) X(k) X(v) X(alibi_slopes) X(attn_mask) X(out) X(lse) X(workspace) X(lse_remainder) X(dropout_seed)      \
-  X(query_offsets) X(key_offsets) X(key_starts) X(key_lengths) X(key_batches) X(block_table)                   \
+  X(q) X(k) X(v) X(alibi_slopes) X(attn_mask) X(out) X(lse) X(workspace) X(out_remainder) X(lse_remainder)     \
+  X(dropout_seed) X(query_offsets) X(key_offsets) X(key_starts) X(key_lengths) X(key_batches) X(block_table)   \
   X(out_gradient) X(lse_gradient) X(q_gradient) X(k_gradient) X(v_gradient)                                    \
   X(new_k) X(new_v) X(rotary_cos) X(rotary_sin) X(rotated_q)
 #define FAR_SCALAR_SLOTS(X)                                                                                    \

@@ -42,10 +42,11 @@ static PyObject *workspace(PyObject *module, PyObject *arguments) {
   int backward = 0, index = 0;
   far_forward_args args = FAR_FORWARD_ARGS_INIT;
   int packed = 0;
-  if (!PyArg_ParseTuple(arguments, "piiLLLLLLLpLLL|LLpLL", &backward, &index, &args.dtype, &args.batch,
+  if (!PyArg_ParseTuple(arguments, "piiLLLLLLLpLLL|LLLpLL", &backward, &index, &args.dtype, &args.batch,
                         &args.query_length, &args.key_length, &args.query_heads, &args.key_heads, &args.head_size,
                         &args.value_head_size, &args.causal, &args.window_left, &args.window_right, &args.tiling,
-                        &args.splits, &args.page_size, &packed, &args.total_queries, &args.total_keys)) {
+                        &args.splits, &args.page_size, &args.block_table_columns, &packed, &args.total_queries,
+                        &args.total_keys)) {
     return NULL;
   }
   static const int32_t unread; /* The size depends only on which arrays there are. */

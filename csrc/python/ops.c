@@ -66,11 +66,12 @@ BOXED(append_out, APPEND_OP)
 static torch_op ops[OP_COUNT] = {
     /* Each argument costs time even when it is absent, so the commonest call has an op of its own. */
     [FORWARD_OP] = OP(forward_out, FORWARD TILED_LAUNCH),
-    [EXTENDED_FORWARD_OP] = OP(extended_forward_out, FORWARD "Tensor(d!) lse_remainder, " EXTRAS TILED_LAUNCH),
+    [EXTENDED_FORWARD_OP] =
+        OP(extended_forward_out, FORWARD "Tensor(d!) out_remainder, Tensor(e!) lse_remainder, " EXTRAS TILED_LAUNCH),
     [BACKWARD_OP] =
-        OP(backward_out, "Tensor q, Tensor k, Tensor v, " SCORING "Tensor out, Tensor lse, Tensor lse_remainder, "
-                         "Tensor out_gradient, Tensor lse_gradient, Tensor(a!) q_gradient, Tensor(b!) k_gradient, "
-                         "Tensor(c!) v_gradient, Tensor(d!) workspace, " EXTRAS TILED_LAUNCH),
+        OP(backward_out, "Tensor q, Tensor k, Tensor v, " SCORING "Tensor out, Tensor lse, Tensor out_remainder, "
+                         "Tensor lse_remainder, Tensor out_gradient, Tensor lse_gradient, Tensor(a!) q_gradient, "
+                         "Tensor(b!) k_gradient, Tensor(c!) v_gradient, Tensor(d!) workspace, " EXTRAS TILED_LAUNCH),
     [APPEND_OP] = OP(append_out,
                      "Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor new_k, Tensor new_v, Tensor rotary_cos, "
                      "Tensor rotary_sin, bool rotary_interleaved, Tensor(c!) rotated_q, bool causal, int window_left, "

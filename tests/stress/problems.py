@@ -90,10 +90,10 @@ def _head_sizes(draw, room, limit):
     return {"head_size": size, "value_head_size": draw(_sometimes(sizes, size))}
 
 
-def _scoring(draw, keys, backward):
+def _scoring(draw, keys):
     side = st.one_of(st.just(-1), st.integers(0, 40), st.integers(0, keys + 1))
     return {
-        "data": draw(_sometimes(st.sampled_from(["outliers"] if backward else ["outliers", "rising"]), "normal", 5)),
+        "data": draw(_sometimes(st.sampled_from(["outliers", "rising"]), "normal", 5)),
         "alibi": draw(_sometimes(st.sampled_from(["shared", "per_batch"]), one_in=5)),
         "softmax_scale": draw(_sometimes(st.sampled_from([0.3, 0.01, 0.0, -0.2]), one_in=5)),
         "causal": draw(st.booleans()),
@@ -148,12 +148,6 @@ def _cached(draw, queries, keys, page_size, head_size):
     return CacheCase, fields
 
 
-def _has_rows_of_several_keys(queries, keys, window_size):
-    """With one key plain PyTorch's dq is exactly 0, and so sets no bound. Under dropout, that of any flash algorithm
-    has the rounding error of the saved output."""
-    return any(rows and count >= 4 for rows, count in zip(queries, keys, strict=True)) and not 0 <= window_size[0] < 3
-
-
 @st.composite
 def problems(draw, room, least=1):
     """There are at `least` so many sequences and query heads."""
@@ -171,15 +165,14 @@ def problems(draw, room, least=1):
     keys = draw(st.tuples(*[_lengths(min(5 * room.length, scores // max(*queries, 12) + 1))] * batch))
     keys = keys[:1] * batch if form == "dense" else keys
 
-    fields |= _scoring(draw, max(keys), backward)
+    fields |= _scoring(draw, max(keys))
     if form == "dense":
         kind, own = _dense(draw, queries, keys)
     elif form == "packed":
         kind, own = _packed(draw, queries, keys, page_size)
     else:
         kind, own = _cached(draw, queries, keys, page_size, fields["head_size"])
-    may_drop = not backward or _has_rows_of_several_keys(queries, keys, fields["window_size"])
-    if may_drop and form != "cached" and not page_size:
+    if form != "cached" and not page_size:
         own["dropout_p"] = draw(_sometimes(st.sampled_from([0.1, 0.5]), 0.0, 4))
     name = str(draw(st.integers(0, 999)))  # It seeds the values.
     case = kind(name, heads=heads, key_heads=key_heads, lse_gradient=backward and draw(st.booleans()), **fields, **own)
