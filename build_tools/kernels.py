@@ -1,6 +1,7 @@
 """Compiles kernels/ into code objects: one for each target, source, dtype and head size."""
 
 import re
+import sys
 import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,9 @@ _HIP_WITHOUT_ROCM = (
     "--target=x86_64-unknown-linux-gnu",  # Device code takes its type sizes from the host: same code on every OS.
     "-fuse-cuid=none",  # The default puts a hash of the source's path into a symbol.
 )
+# The path is an argument because a portable Python on Windows ignores PYTHONPATH and a script's own folder.
+_REPAIR = "import sys; sys.path.insert(0, sys.argv[1]); from build_tools.vopd.repair import main; main(*sys.argv[2:])"
+_REPAIRED_FAMILY = "rdna3"
 _PROBE = 'extern "C" __attribute__((global)) void probe(unsigned *out) { *out = __builtin_amdgcn_workitem_id_x(); }\n'
 
 
@@ -64,9 +68,14 @@ class CodeObject:
         return self.folder / self.name
 
     @property
-    def assembly(self) -> Path:
-        """AMD targets only."""
+    def compiled_assembly(self) -> Path:
+        """AMD targets only: what the compiler wrote."""
         return self.path.with_suffix(".s")
+
+    @property
+    def assembly(self) -> Path:
+        """AMD targets only: what was assembled."""
+        return self.path.with_suffix(_final_suffix(self.target))
 
 
 @dataclass(frozen=True)
@@ -107,17 +116,28 @@ def variants(target: str, kernels: Path = ROOT / "kernels") -> list[tuple[str, s
     ]
 
 
+def _final_suffix(target: str) -> str:
+    return ".repaired.s" if family_of(target) == _REPAIRED_FAMILY else ".s"
+
+
+def _repair_step(assembly: str, output: str) -> Step:
+    python = Tool((sys.executable, "-I", "-S", "-B"), "", is_llvm=False)
+    program = sorted(map(str, (ROOT / "build_tools" / "vopd").glob("*.py")))
+    return Step(python, ["-c", _REPAIR, str(ROOT), assembly, output], [assembly, *program], output)
+
+
 def _amd_steps(llvm: Llvm, target: str, source: str, flags: Sequence[str], output: str) -> list[Step]:
-    """Three steps, because zig's clang cannot start a linker itself. The assembly is what the reports read."""
+    """Separate steps, because zig's clang cannot start a linker itself, and gfx11's assembly needs a repair."""
     stem = output.removesuffix(".hsaco")
-    assembly, obj, depfile = f"{stem}.s", f"{stem}.o", f"{stem}.d"
+    assembly, final, obj, depfile = f"{stem}.s", stem + _final_suffix(target), f"{stem}.o", f"{stem}.d"
     compile_ = [*_HIP_WITHOUT_ROCM, f"--offload-arch={target}", *AMD_KERNEL_FLAGS, *flags]
     # The driver ignores -MD for device code.
     compile_ += [word for flag in ("-dependency-file", depfile, "-MT", assembly) for word in ("-Xclang", flag)]
     assemble = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target}", _CODE_OBJECT_VERSION]
     return [
         Step(llvm.clang, [*compile_, "-S", source, "-o", assembly], [source], assembly, depfile),
-        Step(llvm.clang, [*assemble, "-c", assembly, "-o", obj], [assembly], obj),
+        *([_repair_step(assembly, final)] if final != assembly else []),
+        Step(llvm.clang, [*assemble, "-c", final, "-o", obj], [final], obj),
         Step(llvm.elf_linker, ["-m", "elf64_amdgpu", "-shared", "--no-undefined", obj, "-o", output], [obj], output),
     ]
 

@@ -77,8 +77,8 @@ def _load_lead(loop: list[tuple[str, int]]) -> int:
     return min(leads, default=0)
 
 
-def read_kernels(code_object: CodeObject) -> list[Kernel]:
-    text = code_object.assembly.read_text(encoding="utf-8")
+def read_kernels(code_object: CodeObject, *, as_compiled: bool = False) -> list[Kernel]:
+    text = (code_object.compiled_assembly if as_compiled else code_object.assembly).read_text(encoding="utf-8")
     kernels = []
     for fields in amd_kernel_metadata(text):
         body = text.partition(f"\n{fields['name']}:")[2].partition("\n.Lfunc_end")[0]

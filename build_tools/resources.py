@@ -31,7 +31,7 @@ def _string_at(table: bytes, offset: int) -> str:
     return table[offset : table.index(0, offset)].decode()
 
 
-def _elf_sections(elf: bytes) -> dict[str, bytes]:
+def elf_sections(elf: bytes) -> dict[str, bytes]:
     (start,) = struct.unpack_from("<Q", elf, 0x28)
     stride, count, names_index = struct.unpack_from("<3H", elf, 0x3A)
     headers = [struct.unpack_from("<I20xQQ", elf, start + index * stride) for index in range(count)]
@@ -50,7 +50,7 @@ def _nvidia_attributes(info: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _from_cubin(cubin: bytes) -> Resources:
-    sections = _elf_sections(cubin)
+    sections = elf_sections(cubin)
     symbol_size = 24
     resources: Resources = {}
     for attribute, payload in _nvidia_attributes(sections.get(".nv.info", b"")):
