@@ -1,7 +1,9 @@
 """How the planner cuts large calls into launches, as the stand-in HIP library sees them."""
 
 import collections
+import ctypes
 import itertools
+import re
 import sys
 
 import c_api
@@ -108,6 +110,45 @@ def test_no_backward_launch_lasts_a_quarter_of_a_second(hollow_kernels, card, pr
         device.launch("backward", c_api.backward_args(forward, x, None, (x, x, x), torch.Tensor.data_ptr))
     for side, products in (("_queries_", 3), ("_keys_", 4)):
         assert_short(covering_a_grid([each for each in launches if side in each.kernel]), products, card, problem)
+
+
+STREAM, OTHER_STREAM = 0x1000, 0x2000
+
+
+def submissions(kernels, tokens, heads, captured=None):
+    """Return a call's launches as L and the queries that submit them as S."""
+    hip, calls = SimulatedHip(), []
+    capture = ctypes.c_void_p.in_dll(hip.library, "sim_captured_stream")
+    with (
+        hip.open_target("gfx1100", 48, kernels) as device,
+        hip.untouched((1, tokens, heads, 128), torch.bfloat16) as x,
+        hip.launches(lambda _: 0),
+    ):
+        args = c_api.forward_args(x, x, x, x, None, **OPTIONS)
+        args.stream, capture.value = STREAM, captured
+        hip.sabotage(calls.append)
+        try:
+            device.launch("forward", args)
+        finally:
+            hip.sabotage(None)
+            capture.value = None
+    assert hip.leftovers() == (0, 0, 0)
+    return "".join({"hipModuleLaunchKernel": "L", "hipStreamQuery": "S"}.get(name, "") for name in calls)
+
+
+@pytest.mark.parametrize("captured", [None, OTHER_STREAM], ids=["alone", "beside a capture"])
+def test_each_cut_is_a_submission_of_its_own(hollow_kernels, captured):
+    """Windows' HIP gathers launches until it is asked about them, and the driver's time limit is for them all."""
+    assert re.fullmatch("(LS){10,}LS?", submissions(hollow_kernels, 75600, 40, captured))
+
+
+def test_a_long_call_is_submitted_and_a_short_one_is_not(hollow_kernels):
+    assert submissions(hollow_kernels, 16384, 16) == "LS"  # 70 ms at a quarter of the peak.
+    assert submissions(hollow_kernels, 4096, 16) == "L"  # 4 ms.
+
+
+def test_a_capture_is_left_alone(hollow_kernels):
+    assert re.fullmatch("L{10,}", submissions(hollow_kernels, 75600, 40, captured=STREAM))
 
 
 @pytest.mark.parametrize(

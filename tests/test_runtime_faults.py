@@ -100,6 +100,7 @@ ACTIONS = {
     "hipModuleGetFunction": r"find \w+_fp16_d\d+",
     "hipModuleLaunchKernel": "launch an attention kernel",
 }
+SUBMISSION = dict.fromkeys(("hipStreamIsCapturing", "hipStreamQuery"), "submit an attention kernel")
 EXCHANGE, RELAXED = "hipThreadExchangeStreamCaptureMode", 2
 
 
@@ -110,7 +111,7 @@ def first_call(bench, run):
         bench.hip.sabotage(calls.append)
         results = run(device, bench.memory)
         bench.hip.sabotage(None)
-    assert set(calls) == {*ACTIONS, EXCHANGE}
+    assert set(calls) == {*ACTIONS, EXCHANGE, *(() if run is append else SUBMISSION)}  # Appending is brief.
     return results, calls
 
 
@@ -128,7 +129,8 @@ def test_each_hip_call_fails_in_turn(bench, run):
         with bench.without_a_leak(), bench.open() as device:
             fail_one_call(bench.hip, turn)
             error = bench.refusal(device, run)
-            assert re.match(f"HIP could not ({ACTIONS[name]}) on device 0: a failure that was asked for", str(error))
+            action = (ACTIONS | SUBMISSION)[name]
+            assert re.match(f"HIP could not ({action}) on device 0: a failure that was asked for", str(error))
             assert error.status == (c_api.OUT_OF_MEMORY if name == "hipModuleLoadData" else c_api.RUNTIME_ERROR)
             assert bench.hip.leftovers() == (0 if "restore" in str(error) else CALLERS_DEVICE, 0, 0), error
             assert same_bits(run(device, bench.memory), expected), error

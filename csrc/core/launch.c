@@ -2,6 +2,10 @@
 
 #include "core/error.h"
 
+/* A launch of at least this fraction of the longest allowed ends its submission. That covers whole calls too, which
+ * would otherwise add up, and is long enough to hide what a submission costs. */
+enum { LONG_LAUNCH_DIVISOR = 16 };
+
 far_status far_stage_hopper_pass(const far_device *device, far_hopper_pass *pass, far_stage *stage, far_error *error) {
   *stage = (far_stage){pass->entry, pass->grid, &pass->kernel_args.problem};
   return far_gpu_map_tensors(device->gpu, pass->boxes, pass->box_count, pass->kernel_args.maps, error);
@@ -23,6 +27,9 @@ static far_status launch_stage(const far_device *device, const far_geometry *geo
     launch.starts_early = device->family->is_hopper && !is_first && done == 0;
     stage->kernel_args->first_block = done;
     FAR_TRY(far_gpu_launch(device->gpu, kernel->function, &launch, error));
+    if (launch.blocks >= stage->grid.blocks_per_launch / LONG_LAUNCH_DIVISOR) {
+      FAR_TRY(far_gpu_submit(device->gpu, args->stream, error));
+    }
   }
   if (!args->uncounted) far_count_call(kernel->counter);
   return FAR_OK;

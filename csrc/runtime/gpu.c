@@ -17,6 +17,7 @@ enum {
   CUDA_L2_LINES_128 = 2,
   CUDA_MAP_BYTES = 128
 };
+enum { HIP_NOT_CAPTURING = 0, HIP_NOT_READY = 600 };
 enum { CAPTURE_MODE_UNCHANGED = -1 };
 
 /* CUlaunchAttribute and CUlaunchConfig. */
@@ -53,6 +54,8 @@ struct far_gpu {
   struct {
     int (*get_device)(int *index);
     int (*set_device)(int index);
+    int (*is_capturing)(void *stream, int *status);
+    int (*query_stream)(void *stream);
     int (*take_last_error)(void);
     const char *(*error_string)(int code);
   } hip;
@@ -109,6 +112,8 @@ static far_status bind_functions(far_gpu *gpu, far_library *library, far_error *
       {(void *)&gpu->launch, {"hipModuleLaunchKernel", "cuLaunchKernel"}},
       {(void *)&gpu->hip.get_device, {"hipGetDevice", NULL}},
       {(void *)&gpu->hip.set_device, {"hipSetDevice", NULL}},
+      {(void *)&gpu->hip.is_capturing, {"hipStreamIsCapturing", NULL}},
+      {(void *)&gpu->hip.query_stream, {"hipStreamQuery", NULL}},
       {(void *)&gpu->hip.take_last_error, {"hipGetLastError", NULL}},
       {(void *)&gpu->hip.error_string, {"hipGetErrorString", NULL}},
       {(void *)&gpu->cuda.get_device, {NULL, "cuDeviceGet"}},
@@ -261,6 +266,20 @@ far_status far_gpu_launch(const far_gpu *gpu, far_function *function, const far_
                        arguments, NULL);
   }
   return check(gpu, code, "launch", "an attention kernel", error);
+}
+
+/* Asking whether a stream is idle makes HIP submit its work. The question would invalidate a capture on this stream,
+ * and unless the mode is relaxed, one on any other. */
+far_status far_gpu_submit(const far_gpu *gpu, void *stream, far_error *error) {
+  if (gpu->platform != FAR_HIP) return FAR_OK;
+  int capture = HIP_NOT_CAPTURING;
+  FAR_TRY(check(gpu, gpu->hip.is_capturing(stream, &capture), "submit", "an attention kernel", error));
+  if (capture != HIP_NOT_CAPTURING) return FAR_OK;
+  const int mode = exchange_capture_mode(gpu, CAPTURE_MODE_RELAXED);
+  const int code = gpu->hip.query_stream(stream);
+  if (code == HIP_NOT_READY) gpu->hip.take_last_error(); /* No failure, but older runtimes keep it as one. */
+  exchange_capture_mode(gpu, mode);
+  return check(gpu, code == HIP_NOT_READY ? 0 : code, "submit", "an attention kernel", error);
 }
 
 far_status far_gpu_map_tensors(const far_gpu *gpu, const far_tensor_box *boxes, int count, void *maps,

@@ -37,6 +37,10 @@ typedef struct far_launch {
 
 far_status far_gpu_launch(const far_gpu *gpu, far_function *function, const far_launch *launch, far_error *error);
 
+/* Hands the stream's launches to the GPU, without waiting. On Windows, HIP would otherwise gather up to 256 in one
+ * submission, however long they take. Does nothing during a capture. */
+far_status far_gpu_submit(const far_gpu *gpu, void *stream, far_error *error);
+
 /* Hopper: a tensor of 16-bit elements with five axes, the first dense, and the part of it that one copy moves. */
 typedef struct far_tensor_box {
   void *data;

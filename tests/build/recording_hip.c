@@ -13,6 +13,8 @@ EXPORT int hipInit(unsigned flags) { return (int)flags; }
 EXPORT int hipGetLastError(void) { return 0; }
 EXPORT const char *hipGetErrorString(int code) { return code ? "error" : "no error"; }
 EXPORT int hipThreadExchangeStreamCaptureMode(int *mode) { return mode == NULL; }
+EXPORT int hipStreamIsCapturing(void *stream, int *status) { return *status = stream == NULL; }
+EXPORT int hipStreamQuery(void *stream) { return stream == NULL; }
 EXPORT int hipModuleUnload(void *module) { return module == NULL; }
 
 EXPORT int hipGetDeviceCount(int *count) {

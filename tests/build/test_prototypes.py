@@ -102,6 +102,8 @@ RUNTIMES = {
     "hip/hip_runtime_api.h": {
         "GPU_OUT_OF_MEMORY": "hipErrorOutOfMemory",
         "CAPTURE_MODE_RELAXED": "hipStreamCaptureModeRelaxed",
+        "HIP_NOT_CAPTURING": "hipStreamCaptureStatusNone",
+        "HIP_NOT_READY": "hipErrorNotReady",
     },
     "cuda.h": {
         "GPU_OUT_OF_MEMORY": "CUDA_ERROR_OUT_OF_MEMORY",

@@ -21,10 +21,12 @@ enum {
   NO_BINARY_FOR_GPU = 209,
   INVALID_HANDLE = 400,
   NOT_FOUND = 500,
+  NOT_READY = 600,
   LAUNCH_FAILURE = 719,
+  CAPTURE_UNSUPPORTED = 900,
 };
 
-enum { MOST_DEVICES = 8 };
+enum { MOST_DEVICES = 8, RELAXED_MODE = 2 };
 
 static struct device {
   char name[32]; /* The target, and perhaps features; empty where nothing is plugged in. */
@@ -50,6 +52,9 @@ unsigned (*sim_observer)(int device, void *stream, const char *kernel, unsigned 
 bool (*sim_saboteur)(const char *function);
 
 _Atomic int sim_loaded_modules;
+
+/* Unless null, the stream that some thread is capturing in the global mode. */
+void *sim_captured_stream;
 
 void *sim_allocate_on(int device, size_t bytes) {
   pthread_mutex_lock(&machine_lock);
@@ -112,6 +117,23 @@ int hipThreadExchangeStreamCaptureMode(int *mode) {
   capture_mode = *mode;
   *mode = previous;
   return 0;
+}
+
+/* ---- Streams ---- */
+
+int hipStreamIsCapturing(void *stream, int *status) {
+  FAIL_IF_ASKED(INVALID_HANDLE)
+  *status = stream && stream == sim_captured_stream;
+  return 0;
+}
+
+/* Answers as a busy stream does, and keeps that answer as the last error, as older runtimes do. */
+int hipStreamQuery(void *stream) {
+  FAIL_IF_ASKED(LAUNCH_FAILURE)
+  if (stream && sim_captured_stream && (stream == sim_captured_stream || capture_mode != RELAXED_MODE)) {
+    return fail(CAPTURE_UNSUPPORTED, "the query has invalidated a capture");
+  }
+  return fail(NOT_READY, "not ready");
 }
 
 /* ---- Memory ---- */

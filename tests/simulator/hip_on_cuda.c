@@ -32,6 +32,8 @@ int hipSetDevice(int index) { return index == 0 ? 0 : INVALID_DEVICE; }
 int hipGetDevice(int *index) { return *index = 0; }
 int hipDeviceSynchronize(void) { return CUDA(cuCtxSynchronize, void)(); }
 int hipThreadExchangeStreamCaptureMode(int *mode) { return CUDA(cuThreadExchangeStreamCaptureMode, int *)(mode); }
+int hipStreamIsCapturing(void *stream, int *status) { return CUDA(cuStreamIsCapturing, void *, int *)(stream, status); }
+int hipStreamQuery(void *stream) { return CUDA(cuStreamQuery, void *)(stream); }
 
 int hipModuleLoadData(void **module, const void *image) {
   return CUDA(cuModuleLoadData, void **, const void *)(module, image);

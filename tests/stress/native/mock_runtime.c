@@ -48,5 +48,6 @@ LIKE(hipModuleLaunchKernel) cuLaunchKernel;
 LIKE(hipModuleLoadData) hipModuleGetFunction, cuModuleLoadData, cuModuleGetFunction, cuDevicePrimaryCtxRetain;
 LIKE(hipGetDevice) cuDeviceGet;
 LIKE(hipInit) hipSetDevice, hipGetLastError, hipModuleUnload, hipThreadExchangeStreamCaptureMode;
+LIKE(hipInit) hipStreamIsCapturing, hipStreamQuery;
 LIKE(hipInit) cuInit, cuModuleUnload, cuThreadExchangeStreamCaptureMode, cuDevicePrimaryCtxRelease_v2;
 LIKE(hipInit) cuCtxPushCurrent_v2, cuCtxPopCurrent_v2, cuFuncSetAttribute, cuGetErrorString;
