@@ -1,19 +1,26 @@
 """`rocm_fa` beside transformers' own attention: pretrained models, and tiny random ones for the rarer options."""
 
+import importlib
+
 import pytest
 import torch
 from ci import IN_CI
-from routes import library, parameter_gradients, ran_backward, routed
+from routes import parameter_gradients, ran_backward, routed
 from support import on_each_device
+from tiny_transformers import DECODER, TINY, tiny, transformers
 
 from flash_attn_rocm import register_transformers
 
-transformers = library("transformers")
-
 LANGUAGE_MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/dinov2-small"
 PROMPTS = ["The capital of France is", "Water boils at one hundred degrees, and it freezes at"]
-TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-DECODER = {**TINY, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.3}
+
+
+def uses(kind, name):
+    """Models have moved to the shared attention and mask functions one by one."""
+    return hasattr(importlib.import_module(f"transformers.models.{kind}.modeling_{kind}"), name)
+
+
+needs_t5 = pytest.mark.skipif(not uses("t5", "ALL_ATTENTION_FUNCTIONS"), reason="this T5 has attention code of its own")
 
 
 @pytest.fixture(autouse=True)
@@ -38,11 +45,6 @@ def language_model():
     model = pretrained(transformers.AutoModelForCausalLM, LANGUAGE_MODEL, **options)
     assert model.config._attn_implementation == "rocm_fa"
     return model, pretrained(transformers.AutoTokenizer, LANGUAGE_MODEL)
-
-
-def tiny(kind, loader=transformers.AutoModelForCausalLM, attn_implementation="eager", **config):
-    config = transformers.AutoConfig.for_model(kind, **config)
-    return loader.from_config(config, attn_implementation=attn_implementation).eval()
 
 
 def padded_batch(device="cpu"):
@@ -126,6 +128,7 @@ def test_windows_softcaps_and_a_prompt_in_two_parts(device, kind, config):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 
 
+@needs_t5
 @on_each_device
 def test_an_encoder_decoder_with_a_position_bias(device):
     config = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4}
@@ -180,6 +183,7 @@ def test_attention_dropout_follows_the_seed_and_the_models_mode():
     assert (sum(ran.values()), handed_over) == (12, {})
 
 
+@needs_t5
 def test_a_position_bias_that_is_trained_goes_to_pytorch():
     config = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4}
     batch, gradients = padded_batch(), []
@@ -213,7 +217,7 @@ def test_a_model_with_attention_code_of_its_own_stays_causal():
         for name in ("eager", register_transformers()):
             torch.manual_seed(0)
             logits.append(tiny("bloom", attn_implementation=name, **TINY)(tokens).logits)
-    assert (ran, handed_over) == ({}, {"model": 1})
+    assert (ran, handed_over) == ({}, {"model": 1} if uses("bloom", "create_causal_mask") else {})
     assert torch.equal(*logits)
 
 
@@ -224,13 +228,12 @@ def test_a_call_that_we_cannot_serve_goes_to_sdpa():
     assert torch.equal(ours, theirs)
 
 
-def test_packed_sequences_need_their_positions():
-    model, tokens = tiny("llama", **DECODER), padded_batch()["input_ids"][:1]
-    positions = torch.arange(12)[None] % 6
-    ours, theirs, _ = both(model, lambda: model(tokens, position_ids=positions, use_cache=False).logits)
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
-    with pytest.raises(ValueError, match="cu_seq_lens_q in place of a mask"):
-        model(tokens, cu_seq_lens_q=torch.tensor([0, 6, 12]))
+@pytest.mark.skipif(not transformers.__version__.startswith("4."), reason="transformers 5 has no head_mask")
+def test_a_head_mask_goes_to_the_models_own_function():
+    model, tokens = tiny("gpt2", **TINY), padded_batch()["input_ids"]
+    head_mask = torch.tensor([1.0, 0, 1, 0])
+    ours, theirs, _ = both(model, lambda: model(tokens, head_mask=head_mask).logits, "eager", ["model"])
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_compiling_in_one_graph():

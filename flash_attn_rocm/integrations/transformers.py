@@ -8,10 +8,15 @@ from typing import Any
 
 import torch
 
+from flash_attn_rocm import _availability
+from flash_attn_rocm._interface import flash_attn_varlen_func
 from flash_attn_rocm.integrations import routing
+from flash_attn_rocm.integrations import transformers_packing as packing
+from flash_attn_rocm.integrations.transformers_band import Band, recognise, separate_examples
 
 NAME = "rocm_fa"  # transformers takes any name with "flash" in it for one of its own, or for a kernel on the Hub.
 
+_EAGER_ONLY = ("s_aux", "sinks", "head_mask")
 _Result = tuple[torch.Tensor, torch.Tensor | None]  # [batch, tokens, heads, head_size], and perhaps the weights.
 
 
@@ -21,7 +26,7 @@ def register_transformers() -> str:
         transformers = importlib.import_module("transformers")
         masks = importlib.import_module("transformers.masking_utils")
     except ImportError as error:
-        raise ImportError(f"{NAME} needs transformers 5, and importing it failed: {error}") from error
+        raise ImportError(f"{NAME} needs transformers 4.57 or later, and importing it failed: {error}") from error
     transformers.AttentionInterface.register(NAME, _attention)
     masks.AttentionMaskInterface.register(NAME, _mask)  # Without one, padding would be dropped in silence.
     return NAME
@@ -53,14 +58,22 @@ def _mask(**arguments: Any) -> torch.Tensor | None:
     from transformers.masking_utils import eager_mask, sdpa_mask
 
     style = _style(type(arguments.get("config")))
+    queries = arguments["q_length"] if "q_length" in arguments else arguments["cache_position"].shape[0]  # Before 5.4.
+    if not torch.compiler.is_compiling():
+        separate_examples(arguments, queries, sys._getframe(1))
     if style == "own":
         routing.count_fallback("model", "it has attention code of its own, which ignores attn_implementation")
-    if style != "sdpa":
         return eager_mask(**arguments)
     # No mask must mean causal from the bottom right. SDPA's top left would also cover a static cache's unused keys.
-    if arguments["q_length"] != 1 and arguments["q_length"] != arguments["kv_length"]:
+    if style != "sdpa" or (queries != 1 and queries != arguments["kv_length"]):
         arguments["allow_is_causal_skip"] = False
-    return sdpa_mask(**arguments)
+    if not torch.compiler.is_compiling():
+        may_skip = arguments.get("allow_is_causal_skip", True) or arguments.get("allow_is_bidirectional_skip")
+        if not may_skip or queries >= (arguments.get("local_size") or queries + 1):
+            band = recognise(arguments, queries, torch.bool if style == "sdpa" else arguments["dtype"])
+            if band is not None:
+                return band
+    return sdpa_mask(**arguments) if style == "sdpa" else eager_mask(**arguments)
 
 
 def _attention(
@@ -72,50 +85,107 @@ def _attention(
     **options: Any,
 ) -> _Result:
     """The inputs are [batch, heads, tokens, head_size]. A mask already holds the causality and any sliding window."""
-    sequences = options.get("cu_seq_lens_q")
-    if options.get("block_indices") is not None or (
-        attention_mask is None and sequences is not None and len(sequences) > 2
-    ):
-        raise ValueError(f'{NAME} got block_indices or cu_seq_lens_q in place of a mask; use "sdpa" for this call')
+    if options.get("block_indices") is not None:
+        raise ValueError(f'{NAME} got block_indices in place of a mask; use "sdpa" for this model')
+    if query.shape[0] != key.shape[0]:  # Learned queries serve a whole batch.
+        query = query.expand(key.shape[0], -1, -1, -1)
 
     is_sdpa_model = _style(type(getattr(module, "config", None))) == "sdpa"
-    causal = options.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
-    causal = bool(causal and is_sdpa_model and attention_mask is None and query.shape[2] > 1)
-    softcap = options.get("softcap") or 0.0
-    sinks = options.get("s_aux") is not None or options.get("sinks") is not None
-    sdpa_would_do = is_sdpa_model and not (softcap or sinks or options.get("output_attentions"))
+    mask, window, examples = _what_is_visible(module, query, key, attention_mask, is_sdpa_model, options)
+    softcap, bias = options.get("softcap") or 0.0, options.get("position_bias")
+    needs_eager = bool(options.get("output_attentions")) or any(options.get(name) is not None for name in _EAGER_ONLY)
+    sdpa_would_do = is_sdpa_model and not (softcap or needs_eager)
 
     def fallback() -> _Result:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-        if sdpa_would_do and (not causal or query.shape[2] == key.shape[2]):
-            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-        return _eager_function(module)(
-            module, query, key, value, _additive(attention_mask, causal, query, key), **options
-        )
+        # SDPA's own causality is from the top left.
+        causal = sdpa_would_do and mask is None and window == packing.CAUSAL and query.shape[2] == key.shape[2]
+        whole = mask if causal or window == packing.EVERYTHING else _window_mask(window, query, key)
+        if sdpa_would_do:
+            arguments: dict[str, Any] = options | {"is_causal": causal}
+            return sdpa_attention_forward(module, query, key, value, whole, **arguments)
+        whole = None if whole is None else packing.additive(whole, query.dtype)
+        return _eager_function(module)(module, query, key, value, whole, **options)
 
-    if sinks or options.get("output_attentions"):
-        routing.count_fallback("model", "attention sinks and output_attentions need the model's eager attention")
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    scoring = {"dropout_p": options.get("dropout", 0.0), "softcap": softcap}
+    if examples is not None:
+        if mask is None and bias is None and not needs_eager and packing.is_readable(examples.of_keys):
+            out = _attend_packed(q, k, v, examples, window, softmax_scale=options.get("scaling"), **scoring)
+            if out is not None:
+                return out, None
+        mask, window = packing.restrict(mask, examples.visible(window)), packing.EVERYTHING
+
+    if needs_eager:
+        routing.count_fallback("model", "sinks, head_mask and output_attentions need the model's eager attention")
         return fallback()
-    mask = attention_mask
-    if (bias := options.get("position_bias")) is not None:
-        mask = bias if mask is None else bias + _additive(mask, False, query, key)
-    if query.shape[0] != key.shape[0]:  # Learned queries serve a whole batch.
-        query = query.expand(key.shape[0], -1, -1, -1)
     return routing.attend(  # type: ignore[return-value]
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        attn_mask=mask,
+        q,
+        k,
+        v,
+        attn_mask=mask if bias is None else bias if mask is None else bias + packing.additive(mask, query.dtype),
         scale=options.get("scaling"),
-        causal=causal,
-        dropout_p=options.get("dropout", 0.0),
-        softcap=softcap,
+        causal=window[1] == 0,
+        window_size=(window[0], window[1] or -1),
         fallback=fallback,
         fallback_is_sdpa=sdpa_would_do,
         finish=lambda out: (out, None),
+        **scoring,
     )
+
+
+def _what_is_visible(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_sdpa_model: bool,
+    options: dict[str, Any],
+) -> tuple[torch.Tensor | None, packing.Window, packing.Examples | None]:
+    """Return a mask, a window and examples. A query sees the keys that all three allow."""
+    queries, keys = query.shape[2], key.shape[2]
+    if isinstance(mask, Band):
+        if mask.built is None and mask.shape[2] == queries == keys and mask.shape[0] == query.shape[0]:
+            return None, mask.window, packing.find(module, query, key, None, mask.starts, mask.window[1] == 0, options)
+        mask = mask.build()
+    if mask is not None and mask.ndim == 4 and mask.shape[3] > keys:  # Some models of transformers 4 build a spare key.
+        mask = mask[..., :keys]
+
+    causal = options.get("is_causal")
+    if causal is None or (mask is not None and not causal):  # Beside a mask, False may only mean that the mask has it.
+        causal = getattr(module, "is_causal", causal is None)
+    causal = bool(causal and (is_sdpa_model or mask is not None))
+    examples = packing.find(module, query, key, mask, None, causal, options)
+    # A mask's causality holds within each example only if the example has as many keys as queries.
+    needs_causality = mask is None or (examples is not None and queries != keys)
+    return mask, packing.CAUSAL if causal and queries > 1 and needs_causality else packing.EVERYTHING, examples
+
+
+def _attend_packed(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    examples: packing.Examples,
+    window: packing.Window,
+    **options: Any,
+) -> torch.Tensor | None:
+    """Return None for a call that routing.attend will hand to PyTorch, and count."""
+    if routing._refuse_tensors((q, k, v)):
+        return None
+    q, k, v = map(routing._autocast, (q, k, v))
+    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    if routing._refuse_sizes(q, k, v) or routing._refuse_gradients(q, v, None, needs_gradients):
+        return None
+    if q.is_cuda and _availability.gpu_problem(q.device.index, q.dtype, q.shape[3], v.shape[3]):
+        return None
+    arguments = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *examples.lengths
+    causal, window_size = window[1] == 0, (window[0], window[1] or -1)
+    try:
+        out: torch.Tensor = flash_attn_varlen_func(*arguments, causal=causal, window_size=window_size, **options)
+    except (TypeError, ValueError):
+        return None
+    return out.view(*q.shape[:3], -1)
 
 
 def _eager_function(module: torch.nn.Module) -> Callable[..., _Result]:
@@ -125,10 +195,6 @@ def _eager_function(module: torch.nn.Module) -> Callable[..., _Result]:
     raise ValueError(f'{NAME} cannot serve this call of {type(module).__name__}; use attn_implementation="eager"')
 
 
-def _additive(mask: torch.Tensor | None, causal: bool, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor | None:
-    if causal:
-        queries, keys = query.shape[2], key.shape[2]
-        mask = query.new_ones((1, 1, queries, keys), dtype=torch.bool).tril(keys - queries)
-    if mask is None or mask.dtype != torch.bool:
-        return mask
-    return torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
+def _window_mask(window: packing.Window, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    one_example = (torch.zeros(1, x.shape[2], dtype=torch.int64, device=x.device) for x in (query, key))
+    return packing.Examples(*one_example).visible(window)

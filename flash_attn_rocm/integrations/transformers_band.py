@@ -1,0 +1,134 @@
+"""The masks of transformers that our kernels need not read: causal, sliding and packed ones without padding."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from flash_attn_rocm.integrations import transformers_packing as packing
+
+_MASKING = "transformers.masking_utils"
+_PACKED = "packed_sequence_mask_function"
+
+
+class Band(torch.Tensor):
+    """A [batch, 1, tokens, tokens] mask that takes no memory until something other than our attention reads it.
+
+    Returning None in its place would lose the window and the examples in any model that does not pass them on.
+    """
+
+    starts: torch.Tensor  # [batch, tokens]: True where an example begins.
+    window: packing.Window
+    built: torch.Tensor | None  # Once it exists, it is the mask: a model may have written to it.
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, starts: torch.Tensor, window: packing.Window, dtype: torch.dtype) -> "Band":
+        batch, tokens = starts.shape
+        band = torch.Tensor._make_wrapper_subclass(cls, (batch, 1, tokens, tokens), dtype=dtype, device=starts.device)
+        band.starts, band.window, band.built = starts, window, None
+        return band
+
+    def build(self) -> torch.Tensor:
+        if self.built is None:
+            visible = packing.Examples.from_starts(self.starts).visible(self.window)
+            self.built = visible if self.dtype == torch.bool else packing.additive(visible, self.dtype)
+        return self.built
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default and args[0].built is None:  # As activation checkpointing does.
+            return Band(args[0].starts, args[0].window, args[0].dtype)
+        args, kwargs = tree_map_only(Band, Band.build, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    # These two let a layer that is compiled on its own take the mask.
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[packing.Window, torch.dtype]]:
+        return ["starts"] if self.built is None else ["starts", "built"], (self.window, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], rest: Any, size: Any, stride: Any) -> "Band":
+        band = Band(inner["starts"], *rest)
+        band.built = inner.get("built")
+        return band
+
+
+def _terms(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the captured values of each function that transformers has joined with `and_masks`."""
+    if not inspect.isfunction(function) or function.__module__ != _MASKING:
+        yield "", {}
+        return
+    name, captured = function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals
+    if name == "and_masks":
+        for term in captured["mask_functions"]:
+            yield from _terms(term)
+    elif name == "remap_positions_for_packed_sequence":  # Within an example, that moves no band.
+        yield from _terms(captured["mask_function"])
+    else:
+        yield name, captured
+
+
+def _device(arguments: dict[str, Any]) -> Any:
+    return arguments.get("device", "cpu") if "q_length" in arguments else arguments["cache_position"].device
+
+
+def _is_unpadded_prompt(arguments: dict[str, Any], tokens: int) -> bool:
+    """Whether the queries are all the keys so far, and none is padding. Before 5.4, cache_position has the offset."""
+    if tokens < 2 or not packing.is_readable(torch.empty(0, device=_device(arguments))):
+        return False
+    offset = arguments.get("q_offset", 0) if "q_length" in arguments else arguments["cache_position"][0]
+    if offset != 0 or arguments.get("kv_offset", 0) != 0:
+        return False
+    padding = arguments.get("attention_mask")
+    return padding is None or (padding.shape == (arguments["batch_size"], tokens) and bool(padding.all()))
+
+
+def separate_examples(arguments: dict[str, Any], tokens: int, caller: FrameType) -> None:
+    """Add to the mask's arguments the examples that position_ids mark.
+
+    transformers does so only without a cache, which models make by default. It does not give us the positions, and not
+    every model passes them to its attention, so they are read from the function that asks for the mask.
+    """
+    positions = caller.f_locals.get("position_ids") if caller.f_globals["__name__"] == _MASKING else None
+    batch = arguments["batch_size"]
+    if not packing.are_positions(positions, batch, tokens) or arguments["kv_length"] < tokens:
+        return
+    terms = dict(_terms(arguments["mask_function"]))
+    if _PACKED in terms or not _is_unpadded_prompt(arguments, tokens):
+        return
+    starts = packing.restarts(positions, batch).to(_device(arguments))
+    if not starts[:, 1:].any():
+        return
+    if "chunked_overlay" in terms and tokens > terms["chunked_overlay"]["chunk_size"]:
+        raise ValueError("position_ids mark several examples, whose attention is in chunks; pass use_cache=False")
+    masking = sys.modules[_MASKING]
+    examples = packing.Examples.from_starts(starts, arguments["kv_length"]).of_keys
+    arguments["mask_function"] = masking.and_masks(arguments["mask_function"], getattr(masking, _PACKED)(examples))
+    arguments["allow_is_causal_skip"] = arguments["allow_is_bidirectional_skip"] = False
+
+
+def recognise(arguments: dict[str, Any], tokens: int, dtype: torch.dtype) -> Band | None:
+    """Return the mask that transformers asks for with these arguments, if it is a band."""
+    if tokens != arguments["kv_length"] or not _is_unpadded_prompt(arguments, tokens):
+        return None
+    starts = torch.zeros(arguments["batch_size"], tokens, dtype=torch.bool, device=_device(arguments))
+    lefts, rights = [], []
+    for name, captured in _terms(arguments["mask_function"]):
+        if name == "causal_mask_function":
+            rights.append(0)
+        elif name == "sliding_window_overlay" and captured["sliding_window"] > 0:
+            lefts.append(captured["sliding_window"] - 1)
+        elif name == "sliding_window_bidirectional_overlay" and captured["sliding_window"] >= 0:
+            lefts.append(captured["sliding_window"])
+            rights.append(captured["sliding_window"])
+        elif name == _PACKED and captured["packed_sequence_mask"].shape == starts.shape:
+            starts[:, 1:] |= (captured["packed_sequence_mask"].diff() != 0).to(starts.device)
+        elif name != "bidirectional_mask_function":
+            return None
+    left, right = (min((side for side in sides if side < tokens - 1), default=-1) for sides in (lefts, rights))
+    return Band(starts, (left, right), dtype)
