@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from build_tools import gpu_listings, process, rocm
+from build_tools.from_package import advice, variables
 from build_tools.gpu_listings import Gpu
 
 TIMEOUT_SECONDS = 20.0
@@ -71,14 +72,17 @@ def find_amd_targets(notes: list[str]) -> list[str]:
     return list(dict.fromkeys(targets))
 
 
+def _overrides() -> dict[str, str]:
+    return {name: value for name in os.environ if OVERRIDE_VARIABLE.fullmatch(name) and (value := variables.read(name))}
+
+
 def find_override_targets(notes: list[str]) -> list[str]:
     """The targets that the runtime is told to report in place of the real ones."""
     targets = []
-    for name, value in os.environ.items():
-        if OVERRIDE_VARIABLE.fullmatch(name) and value.strip():
-            target = gpu_listings.parse_override(value)
-            notes.append(f"{name}={value} {f'asks for {target}' if target else 'is not a version such as 11.0.0'}.")
-            targets += [target] if target else []
+    for name, value in _overrides().items():
+        target = gpu_listings.parse_override(value)
+        notes.append(f"{name}={value} {f'asks for {target}' if target else 'is not a version such as 11.0.0'}.")
+        targets += [target] if target else []
     return targets
 
 
@@ -101,7 +105,7 @@ def _has_amd_display_adapter() -> bool:
                 if "ven_1002" in str(winreg.QueryValueEx(key, "MatchingDeviceId")[0]).lower():
                     return True
         return False
-    return any(
+    return advice.has_amd_gpu_under_wsl() or any(
         _read(device / "vendor").strip() == "0x1002" and _read(device / "class").startswith(("0x03", "0x12"))
         for device in SYSFS.glob("bus/pci/devices/*")
     )
@@ -114,6 +118,6 @@ def sign_of_amd() -> str | None:
     for folder in rocm.site_folders():
         if re.search(r"^hip\b.*=\s*['\"]", _read(folder / "torch" / "version.py"), re.MULTILINE):
             return f"the torch in {folder} is a ROCm build"
-    if any(OVERRIDE_VARIABLE.fullmatch(name) and value.strip() for name, value in os.environ.items()):
+    if _overrides():
         return "HSA_OVERRIDE_GFX_VERSION is set"
     return "an AMD graphics device is installed" if _has_amd_display_adapter() else None

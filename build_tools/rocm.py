@@ -8,6 +8,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+from build_tools.from_package import variables
 from build_tools.process import EXE
 
 LINUX_ROOT = Path("/opt/rocm")
@@ -25,8 +26,7 @@ def site_folders() -> list[Path]:
 
 
 def path_variable(name: str) -> Path | None:
-    """cmd.exe keeps the quotes of `set NAME="..."` in the value."""
-    value = os.environ.get(name, "").strip().strip('"')
+    value = variables.read_path(name)
     return Path(value) if value else None
 
 
@@ -46,7 +46,7 @@ def roots() -> list[Path]:
 
 
 def path_folders() -> list[Path]:
-    return [Path(folder.strip('"')) for folder in os.get_exec_path() if folder]
+    return [Path(folder) for folder in map(variables.path, os.get_exec_path()) if folder]
 
 
 def find_programs(*names: str) -> Iterator[Path]:

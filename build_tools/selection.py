@@ -1,9 +1,9 @@
 """Decides which GPU targets to build, and keeps the reasons."""
 
-import os
 from dataclasses import dataclass, field
 
 from build_tools import BuildError, detection
+from build_tools.from_package import variables
 from build_tools.targets import AMD_TARGETS, OLDEST_NVIDIA, RADEON_TARGETS, family_of, split_list
 
 OWN_VARIABLE = "FLASH_ATTN_ROCM_ARCHS"
@@ -51,7 +51,7 @@ def _expand(words: list[str], reasons: list[str]) -> list[str]:
 
 def select_targets() -> Selection:
     reasons = []
-    if words := split_list(setting := os.environ.get(OWN_VARIABLE, "")):
+    if words := split_list(setting := variables.read(OWN_VARIABLE)):
         demanded = _expand([word for word in words if word != "native"], [])
         if invalid := [word for word in demanded if not family_of(word)]:
             raise BuildError(
@@ -61,7 +61,7 @@ def select_targets() -> Selection:
         reasons.append(f"{OWN_VARIABLE} was {setting!r}.")
         return Selection(_expand(words, reasons), demanded, reasons)
     for name in INHERITED_VARIABLES:
-        if words := split_list(setting := os.environ.get(name, "")):
+        if words := split_list(setting := variables.read(name)):
             reasons.append(f"{name} was {setting!r}.")
             if (targets := _supported(_expand(words, reasons), reasons)) or {"native", "cpu"} & set(words):
                 return Selection(targets, [], reasons)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools import BuildError, process, rocm
+from build_tools.from_package import advice, variables
 from build_tools.ninja_file import Tool
 from build_tools.process import EXE
 
@@ -30,7 +31,10 @@ class Llvm:
 
 
 def warnings_are_errors() -> bool:
-    return os.environ.get("FLASH_ATTN_ROCM_WERROR", "").strip() not in ("", "0")
+    try:
+        return variables.read_switch("FLASH_ATTN_ROCM_WERROR", default=False)
+    except RuntimeError as error:
+        raise BuildError(f"{error}.") from None
 
 
 def version_of(*command: str) -> str:
@@ -121,9 +125,10 @@ def find_nvcc() -> Path | None:
 
 def no_compiler_error(purpose: str, rejected: list[str]) -> BuildError:
     request = requested_compiler()
+    usual = f"A plain `pip install` brings a compiler; with --no-build-isolation, first install ziglang=={PINNED_ZIG}."
     return BuildError(
         f"No compiler can build {purpose}. Tried:\n"
         + "".join(f"  {line}\n" for line in rejected or ["nothing: no clang was found"])
         + (f"{COMPILER_VARIABLE}={request} limited the search. " if request else "")
-        + f"A plain `pip install` brings a compiler; with --no-build-isolation, first install ziglang=={PINNED_ZIG}."
+        + (advice.for_blocked_file("\n".join(rejected)) or usual)
     )

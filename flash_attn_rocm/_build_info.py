@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+OLDEST_NVIDIA = 80
 _PACKAGE = Path(__file__).resolve().parent
 _UNKNOWN_SOURCE = "<the source folder>"
 
@@ -40,6 +41,10 @@ def built_targets() -> list[str]:
 def supported_targets() -> list[str]:
     """Return every AMD target that this version can be built for."""
     return _strings("supported_targets")
+
+
+def is_supported(target: str) -> bool:
+    return int(target[3:]) >= OLDEST_NVIDIA if target.startswith("sm_") else target in supported_targets()
 
 
 def digest(target: str) -> str | None:

@@ -6,36 +6,37 @@ from pathlib import Path
 
 import torch
 
-from flash_attn_rocm import _build_info
+from flash_attn_rocm import _advice, _build_info, _gpus
 from flash_attn_rocm._extension import native
 
 CODE_OBJECTS = Path(__file__).resolve().parent / "code_objects"
-_OLDEST_NVIDIA = 80
 
 
 @functools.cache
 def open_gpu(index: int) -> None:
     """Prepare torch's GPU `index`, or raise an error that says why it cannot be used."""
-    properties = torch.cuda.get_device_properties(index)
-    if torch.version.hip:
-        target = properties.gcnArchName.partition(":")[0]
-        supported = target in _build_info.supported_targets()
-    else:
-        target = f"sm_{properties.major}{properties.minor}"
-        supported = 10 * properties.major + properties.minor >= _OLDEST_NVIDIA
+    gpu = _gpus.describe(index)
+    where = f"q is on cuda:{index} ({gpu.name}, {gpu.target})"
+    if advice := _advice.for_zluda(gpu):
+        raise RuntimeError(f"{where}. {advice}")
+    if not (CODE_OBJECTS / gpu.target).is_dir():
+        raise RuntimeError(_explain_absence(where, gpu))
+    native.open_gpu(index, gpu.target, gpu.multiprocessors, os.fsencode(CODE_OBJECTS))
 
-    if not (CODE_OBJECTS / target).is_dir():
-        where = f"q is on cuda:{index} ({properties.name}, {target})"
-        if not supported:
-            raise RuntimeError(
-                f"{where}, which flash_attn_rocm does not support. It supports the CPU, "
-                f"{', '.join(_build_info.supported_targets())}, and NVIDIA's sm_{_OLDEST_NVIDIA} and later."
-            )
-        raise RuntimeError(
-            f"{where}, but this installation of flash_attn_rocm has no kernels for it. {_build_info.describe()} "
-            f"To add them, run: {_build_info.rebuild_command(target)}"
+
+def _explain_absence(where: str, gpu: _advice.Gpu) -> str:
+    gpus = _gpus.visible()
+    is_smaller = any(other.multiprocessors > gpu.multiprocessors for other in gpus)
+    other_gpu = f"{advice} " if is_smaller and (advice := _advice.for_smaller_gpus(gpus)) else ""
+    if not _build_info.is_supported(gpu.target):
+        return (
+            f"{where}, which flash_attn_rocm does not support. {other_gpu}It supports the CPU, "
+            f"{', '.join(_build_info.supported_targets())}, and NVIDIA's sm_{_build_info.OLDEST_NVIDIA} and later."
         )
-    native.open_gpu(index, target, properties.multi_processor_count, os.fsencode(CODE_OBJECTS))
+    return (
+        f"{where}, but this installation of flash_attn_rocm has no kernels for it. {other_gpu}{_build_info.describe()} "
+        f"To add them, run: {_build_info.rebuild_command(gpu.target)}"
+    )
 
 
 def current_stream(index: int) -> int:

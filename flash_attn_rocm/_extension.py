@@ -6,7 +6,7 @@ import struct
 import sys
 from pathlib import Path
 
-from flash_attn_rocm import _build_info, _checkout
+from flash_attn_rocm import _advice, _build_info, _checkout
 
 
 def _refuse_truncated(module: Path) -> None:
@@ -26,9 +26,9 @@ if _checkout.is_unbuilt():
 try:
     import torch
 except Exception as error:
+    _cure = _advice.for_failed_torch(str(error))
     raise ImportError(
-        f"flash_attn_rocm needs PyTorch 2.7 or later, and importing it failed: {error}. For a Radeon, install AMD's "
-        'ROCm build of torch first; for any other machine, run pip install ".[torch]" in the source folder.'
+        f"flash_attn_rocm needs PyTorch 2.7 or later, and importing it failed: {error}. {_cure}"
     ) from error
 
 try:
@@ -38,8 +38,9 @@ try:
 
     native.register_ops()
 except Exception as error:
+    _cure = _advice.for_blocked_file(str(error)) or _build_info.describe()
     raise ImportError(
-        f"flash_attn_rocm cannot load its extension under torch {torch.__version__}: {error}. {_build_info.describe()}"
+        f"flash_attn_rocm cannot load its extension under torch {torch.__version__}: {error}. {_cure}"
     ) from error
 
 if sys.platform != "win32":  # A fork leaves the threads of torch's pool behind, and GNU OpenMP would wait for them.

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 
 import torch
+
+from flash_attn_rocm import _variables
 
 VARIABLE = "FLASH_ATTN_ROCM_LOOP"
 _TILINGS = {"auto": 0, "shared": -1}  # As the C API names each loop's default tiles.
@@ -24,11 +25,7 @@ def default_tiling() -> int:
 
 @functools.cache
 def _from_variable() -> int:
-    value = os.environ.get(VARIABLE, "")
-    word = value.strip().lower() or "auto"
-    if word not in _TILINGS:
-        raise RuntimeError(f'{VARIABLE} is "{value}"; it must be {" or ".join(_TILINGS)}')
-    return _TILINGS[word]
+    return _TILINGS[_variables.read_keyword(VARIABLE, _TILINGS, "auto")]
 
 
 @contextlib.contextmanager

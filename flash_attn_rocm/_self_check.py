@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 import flash_attn_rocm
-from flash_attn_rocm import _build_info
+from flash_attn_rocm import _build_info, _variables
 from flash_attn_rocm._loop import has_own_loops
 from flash_attn_rocm._probes import SUITES, Site
 
 VARIABLE = "FLASH_ATTN_ROCM_SELF_CHECK"
-_ON, _OFF = ("1", "on", "true", "yes"), ("0", "off", "false", "no")
 
 # Values lie within [-1, 1], so rounding the probabilities and the output costs one eps of a 16-bit dtype at most.
 # These allow four. Misplaced or missing outputs are off by about 1.
@@ -57,11 +56,7 @@ def guard(
 
 
 def _is_enabled() -> bool:
-    value = os.environ.get(VARIABLE, "")
-    word = value.strip().lower()
-    if word and word not in _ON + _OFF:
-        raise RuntimeError(f'{VARIABLE} is "{value}"; it must be one of {", ".join(_ON + _OFF)}')
-    return word not in _OFF
+    return _variables.read_switch(VARIABLE, default=True)
 
 
 def is_capturing(index: int) -> bool:

@@ -57,8 +57,8 @@ def read_keyword(name: str, keywords: Collection[str], default: str) -> str:
     """Return which of the lower-case `keywords` the variable is. Anything else but nothing is a RuntimeError."""
     value = read(name)
     if value and value.lower() not in keywords:
-        *others, last = keywords
-        raise RuntimeError(f'{name} is "{value}"; it must be {", ".join(others)} or {last}')
+        allowed = " or ".join(keywords) if len(keywords) == 2 else f"one of {', '.join(keywords)}"
+        raise RuntimeError(f'{name} is "{value}"; it must be {allowed}')
     return value.lower() or default
 
 

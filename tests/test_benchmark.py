@@ -1,6 +1,8 @@
 """The benchmark's checks and report, on shapes too small to say anything about speed."""
 
+import itertools
 import re
+import sys
 from unittest import mock
 from xml.etree import ElementTree
 
@@ -8,7 +10,9 @@ import pytest
 import torch
 
 import flash_attn_rocm
+from flash_attn_rocm import _gpus
 from flash_attn_rocm.__main__ import main
+from flash_attn_rocm._advice import Gpu
 from flash_attn_rocm._bench import chart, measure
 from flash_attn_rocm._bench import run as benchmark
 from flash_attn_rocm._bench.contenders import OURS, SHARED
@@ -154,9 +158,9 @@ def test_a_shape_that_does_not_fit_is_skipped(run, monkeypatch):
     assert re.search("tiny-causal.*skipped: out of memory.*tiny-decode.*our kernels", report, re.DOTALL)
 
 
-@pytest.mark.parametrize(("host_seconds", "measured"), [(0.5, 3.0), (11.5, 3.0), (100.0, 71.0)])
-def test_a_slow_host_does_not_count_as_gpu_time(monkeypatch, host_seconds, measured):
-    clock = {"host": 0.0, "gpu": 0.0}  # The GPU's is when it will have done all that is queued.
+def fake_gpu_timer(monkeypatch, system, call_seconds, host_seconds=0.0, flush_seconds=1.0, errors=(0.0,)):
+    """Return the timer of a call on a scripted GPU, whose readings are off by each of `errors` in turn."""
+    clock, errors = {"host": 0.0, "gpu": 0.0}, itertools.cycle(errors)  # The GPU's is when it will have done all.
 
     def queue(seconds):
         clock["gpu"] = max(clock.values()) + seconds
@@ -164,13 +168,59 @@ def test_a_slow_host_does_not_count_as_gpu_time(monkeypatch, host_seconds, measu
 
     def launch():
         clock["host"] += host_seconds
-        queue(3.0)
+        queue(call_seconds)
 
     def event(**_):
         made = mock.Mock(record=lambda: setattr(made, "time", queue(0.0)), query=lambda: made.time <= clock["host"])
         made.synchronize = lambda: clock.update(host=made.time)
-        made.elapsed_time = lambda end: 1000 * (end.time - made.time)
+        made.elapsed_time = lambda end: 1000 * (end.time - made.time + next(errors))
         return made
 
     monkeypatch.setattr(torch.cuda, "Event", event)
-    assert measure._gpu_timer(launch, mock.Mock(sum=lambda: queue(1.0)))() == measured
+    monkeypatch.setattr(measure, "sys", mock.Mock(platform=system))
+    return measure._gpu_timer(launch, mock.Mock(sum=lambda: queue(flush_seconds)))
+
+
+@pytest.mark.parametrize(("host_seconds", "measured"), [(0.5, 3.0), (11.5, 3.0), (100.0, 71.0)])
+def test_a_slow_host_does_not_count_as_gpu_time(monkeypatch, host_seconds, measured):
+    assert fake_gpu_timer(monkeypatch, "linux", 3.0, host_seconds)() == measured
+
+
+@pytest.mark.parametrize("errors", [(-1.78e-3,), (-1.78e-3, 0.0, 1e-3), (0.0, 0.0, -1.0)], ids=str)
+@pytest.mark.parametrize("seconds", [1e-5, 3e-4, 1.79e-3, 0.5])
+def test_windows_event_clock_gives_no_false_time(monkeypatch, seconds, errors):
+    timer = fake_gpu_timer(monkeypatch, "win32", seconds, host_seconds=2e-5, flush_seconds=5e-4, errors=errors)
+    for _ in range(10):
+        assert timer() == pytest.approx(seconds, rel=0.09)
+
+
+def test_a_reading_of_nothing_is_taken_again_and_a_dead_clock_is_an_error(monkeypatch):
+    assert fake_gpu_timer(monkeypatch, "linux", 1.0, errors=(-1.0, -3.0, 0.0))() == 1.0
+    with pytest.raises(RuntimeError, match="the GPU's clock is unusable"):
+        fake_gpu_timer(monkeypatch, "win32", 0.0)()
+
+
+@pytest.mark.parametrize(
+    ("typed", "chosen"),
+    [
+        (None, "cuda:1"),
+        ("cuda", "cuda:1"),
+        ("0", "cuda:0"),
+        ('"CUDA:2"', "cuda:2"),
+        ("\u202ahip:0 ", "cuda:0"),
+        ("'cpu'", "cpu"),
+        ("cuda:3", None),
+        ("radeon", None),
+    ],
+)
+def test_the_device_is_the_largest_gpu_or_the_one_named(monkeypatch, typed, chosen):
+    monkeypatch.setattr(_gpus, "visible", lambda: [Gpu("", "", count) for count in (1, 48, 48)])
+    monkeypatch.setattr(benchmark.report, "heading", lambda device, _: sys.exit(str(device)))
+    with pytest.raises(SystemExit) as end:
+        main(["bench", *(["--device", typed] if typed else [])])
+    assert end.value.code == (chosen or 2)
+
+
+def test_a_pasted_path_for_the_chart(run, tmp_path):
+    run('"Decode"', "--chart", f'\u202a"{tmp_path / "my chart.svg"}"')
+    assert (tmp_path / "my chart.svg").is_file()

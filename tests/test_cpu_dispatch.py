@@ -4,6 +4,7 @@ import pytest
 import torch
 from cases import Case
 from support import kernels_run
+from typed import AS_TYPED
 
 from flash_attn_rocm import flash_attn_func
 
@@ -50,7 +51,14 @@ def test_the_variable_caps_the_instruction_set(value, best_isa, monkeypatch):
     assert kernel_for(64) == f"cpu/forward_{isa}_bf16"
 
 
-@pytest.mark.parametrize("value", ["avx", "avx22", "avx2 portable"])
+@pytest.mark.parametrize("form", AS_TYPED)
+def test_the_variable_is_read_however_it_was_typed(form, best_isa, monkeypatch):
+    for value, isa in (("Portable", "portable"), ("", best_isa)):
+        monkeypatch.setenv(VARIABLE, form.format(value))
+        assert kernel_for(1) == f"cpu/decode_{isa}_bf16"
+
+
+@pytest.mark.parametrize("value", ["avx", "avx22", "avx2 portable", "avx2\u00e9", "\u2014avx2"])
 def test_an_unknown_value_is_refused_and_the_next_call_works(value, monkeypatch):
     monkeypatch.setenv(VARIABLE, value)
     message = f'{VARIABLE} is "{value}"; it must be avx512, avx2 or portable'

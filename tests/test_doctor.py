@@ -248,3 +248,44 @@ def test_a_gpu_that_gives_wrong_answers(radeons, monkeypatch):
     assert_problems(report, r"cuda:0.*small \(float16, head size 64\): error \d.*FIX Unset HSA_OVERRIDE_GFX_VERSION")
     assert report["devices"][0]["tuning"] is None
     assert "FAILED: 0 of 1 cases passed" in text.render(report)
+
+
+@linux_only
+def test_an_integrated_gpu_that_stops_torch(radeons):
+    """As on a Ryzen desktop, where torch's own kernels then fail on the Radeon too."""
+    prelude = f"""{FAKE_SDPA}
+rocm.hip.plug_in(0, "gfx1036", 1)
+import flash_attn_rocm
+def fail(q, *_, **__):
+    raise RuntimeError("HIP error: device kernel image is invalid")
+real = flash_attn_rocm.flash_attn_func
+flash_attn_rocm.flash_attn_func = lambda q, *rest, **options: (fail if q.is_cuda else real)(q, *rest, **options)
+"""
+    report = radeons("gfx1036", "gfx1201", prelude=prelude)
+    assert_problems(report, "no kernels for cuda:0", "cuda:1.*image is invalid.*FIX.*set HIP_VISIBLE_DEVICES=1\\.")
+    assert re.search("note +Most programs run on cuda:0.*HIP_VISIBLE_DEVICES=1", text.render(report))
+
+
+def test_zluda(doctor):
+    prelude = """
+import torch, types
+torch.version.hip, torch.cuda.is_available, torch.cuda.device_count = None, lambda: True, lambda: 1
+radeon = types.SimpleNamespace(name="AMD Radeon RX 7800 XT [ZLUDA]", major=8, minor=8, multi_processor_count=30)
+torch.cuda.get_device_properties = lambda index: radeon
+"""
+    report = doctor(prelude)
+    assert_problems(report, "cuda:0 .* runs under ZLUDA. FIX .*install a ROCm build of torch")
+    assert "archs=" not in text.render(report)
+
+
+@pytest.mark.parametrize("blocked", ["torch.py", "flash_attn_rocm/_C.py"])
+def test_a_file_that_windows_blocks(copy, blocked):
+    for path in (*copy.glob("_C.*so"), *copy.glob("_C.pyd")):
+        path.unlink()
+    (copy.parent / blocked).write_text("raise ImportError('An Application Control policy has blocked this file.')")
+    done = command("doctor", "--json", folder=copy.parent, capture_output=True)
+    assert "Smart App Control" in json.loads(done.stdout)["problems"][-1]["fix"]
+    done = subprocess.run(
+        [sys.executable, "-c", "import flash_attn_rocm"], cwd=copy.parent, capture_output=True, check=False
+    )
+    assert b"Smart App Control" in done.stderr.splitlines()[-1]

@@ -89,6 +89,8 @@ def test_each_timed_shape_is_of_its_class_and_short_on_any_gpu(multiprocessors):
         ({0: [100, 10], SDPA: [50, 11]}, 0, None),
         ({0: [100, 10], SDPA: [110, 11]}, 0, "ours"),
         ({0: [100, 10], 1: [80, 8], SDPA: [90, 9]}, 1, "ours"),
+        ({0: [100, 10], 1: [-1.78, 9], SDPA: [0, 0]}, 0, None),  # No time at all is no win.
+        ({0: [100, -1.78], 1: [80, 8], SDPA: [50, 5]}, 0, None),
     ],
 )
 def test_only_a_clear_lead_wins(seconds, tiling, winner):

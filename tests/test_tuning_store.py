@@ -128,7 +128,9 @@ def test_writers_at_once_leave_a_whole_file(path):
         ("win32", {}, "home/AppData/Local/flash_attn_rocm"),
         ("win32", {store.VARIABLE: '"{}/My Files" '}, "My Files"),
         ("linux", {store.VARIABLE: "~/tuned"}, "home/tuned"),
-        *(("linux", {store.VARIABLE: word}, None) for word in ("0", " OFF", "False")),
+        ("win32", {store.VARIABLE: "\u202a{}/My Files"}, "My Files"),
+        ("linux", {"XDG_STATE_HOME": "'{}/state'", store.VARIABLE: '"1"'}, "state/flash_attn_rocm"),
+        *(("linux", {store.VARIABLE: word}, None) for word in ("0", " OFF", "False", "'off'", '\u200e"No"')),
     ],
 )
 def test_the_folder(tmp_path, platform, variables, expected):

@@ -4,9 +4,9 @@ import os
 import re
 
 import pytest
+from typed import AS_TYPED
 
-from flash_attn_rocm import _variables
-from tests.typed import AS_TYPED
+from flash_attn_rocm import _loop, _self_check, _variables
 
 NAME = "FLASH_ATTN_ROCM_EXAMPLE"
 
@@ -28,7 +28,7 @@ def test_a_value_is_read_however_it_was_typed(form, monkeypatch, tmp_path):
 
 def test_an_unknown_keyword_is_named_with_the_known_ones(monkeypatch):
     monkeypatch.setenv(NAME, '"Fast"')
-    with pytest.raises(RuntimeError, match=re.escape(f'{NAME} is "Fast"; it must be auto, own or shared')):
+    with pytest.raises(RuntimeError, match=re.escape(f'{NAME} is "Fast"; it must be one of auto, own, shared')):
         _variables.read_keyword(NAME, ("auto", "own", "shared"), "auto")
 
 
@@ -50,3 +50,10 @@ def test_a_folder_that_has_the_name_as_typed_wins(tmp_path):
     folder = tmp_path / "\u201cmodels\u201d\u200e"
     folder.mkdir()
     assert _variables.path(str(folder)) == str(folder)
+
+
+@pytest.mark.parametrize("form", AS_TYPED)
+def test_the_packages_switches(form, monkeypatch):
+    monkeypatch.setenv(_self_check.VARIABLE, form.format("0"))
+    monkeypatch.setenv(_loop.VARIABLE, form.format("Shared"))
+    assert (_self_check._is_enabled(), _loop._from_variable.__wrapped__()) == (False, -1)

@@ -302,6 +302,14 @@ def test_refusals(monkeypatch, capsys, device, folder, message):
     assert re.search(message, f"{refusal.value} {capsys.readouterr().err}")
 
 
+def test_the_largest_gpu_is_the_default(world, tune):
+    world.hip.plug_in(CDNA, "gfx942", 304)
+    try:
+        assert "(cuda:1, gfx942)" in tune("--show")
+    finally:
+        world.hip.plug_in(CDNA, "gfx942", 32)
+
+
 def test_a_full_gpu(monkeypatch):
     monkeypatch.setattr(_availability, "_launch", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(SystemExit, match="cuda:0 cannot be tuned: it is out of memory"):

@@ -2,9 +2,9 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdlib.h>
 
 #include "core/error.h"
+#include "runtime/os.h"
 
 #define CAP_VARIABLE "FLASH_ATTN_ROCM_CPU_ISA"
 
@@ -54,22 +54,46 @@ static far_cpu_isa supported_isa(void) {
   return (far_cpu_isa)atomic_load(&cached);
 }
 
-static const char *skip_spaces(const char *text) {
-  while (*text == ' ' || (*text >= '\t' && *text <= '\r')) text++;
+/* Skips the spaces, quotes and invisible marks that typing and pasting leave, as _variables.py does. */
+static const char *skip_wrapping(const char *text) {
+  /* Runs of UTF-8 letters: the bytes that they share, and the range of their last one. */
+  static const struct {
+    char start[3];
+    unsigned char first, last;
+  } runs[] = {
+      {"", '\t', '\r'},         {"", ' ', ' '},       {"", '"', '"'},
+      {"", '\'', '\''},         {"\xc2", 0xa0, 0xa0}, /* The no-break space. */
+      {"\xe2\x80", 0x80, 0x8f}, /* U+2000 to U+200F: spaces, some without width, and direction marks. */
+      {"\xe2\x80", 0x98, 0x99}, /* Curly single quotes. */
+      {"\xe2\x80", 0x9c, 0x9e}, /* Curly double quotes. */
+      {"\xe2\x80", 0xaa, 0xaf}, /* U+202A to U+202F: more direction marks. */
+      {"\xe2\x81", 0xa0, 0xa4}, /* U+2060 to U+2064: invisible joiners. */
+      {"\xe2\x81", 0xa6, 0xaf}, /* U+2066 to U+206F: direction isolates. */
+      {"\xe3\x80", 0x80, 0x80}, /* The ideographic space. */
+      {"\xef\xbb", 0xbf, 0xbf}, /* The byte order mark. */
+  };
+  for (size_t i = 0; i < sizeof runs / sizeof *runs;) {
+    const char *start = runs[i].start, *rest = text;
+    while (*start && *start == *rest) start++, rest++;
+    const bool matches = !*start && (unsigned char)*rest >= runs[i].first && (unsigned char)*rest <= runs[i].last;
+    if (matches) text = rest + 1;
+    i = matches ? 0 : i + 1;
+  }
   return text;
 }
 
-/* Whether `text` is the lower-case `word`, ignoring surrounding spaces and letter case, whatever the locale. */
+/* Whether `text` is the lower-case `word`, ignoring its wrapping and letter case, whatever the locale. */
 static bool spells(const char *text, const char *word) {
-  for (text = skip_spaces(text); *word; text++, word++) {
+  for (text = skip_wrapping(text); *word; text++, word++) {
     const int letter = *text >= 'A' && *text <= 'Z' ? *text - 'A' + 'a' : *text;
     if (letter != *word) return false;
   }
-  return *skip_spaces(text) == '\0';
+  return *skip_wrapping(text) == '\0';
 }
 
 static far_status read_cap(far_cpu_isa *cap, far_error *error) {
-  const char *value = getenv(CAP_VARIABLE);
+  far_variable_room room;
+  const char *value = far_os_read_variable(CAP_VARIABLE, &room);
   if (!value || spells(value, "") || spells(value, "avx512")) {
     *cap = FAR_CPU_AVX512_BF16;
   } else if (spells(value, "avx2")) {

@@ -17,6 +17,12 @@ far_symbol far_os_find_symbol(far_library *library, const char *name);
 /* The caller frees `contents`. */
 far_status far_os_read_file(const char *path, void **contents, size_t *bytes, far_error *error);
 
+/* An environment variable in UTF-8, or NULL. The result may lie in `room`, and is then cut to fit. */
+typedef struct far_variable_room {
+  char text[512];
+} far_variable_room;
+const char *far_os_read_variable(const char *name, far_variable_room *room);
+
 /* One lock for the whole library, held around first-use work only. Not recursive. */
 void far_os_lock(void);
 void far_os_unlock(void);

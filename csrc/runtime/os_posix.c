@@ -102,3 +102,8 @@ void far_os_run_threads(int64_t threads, far_range_fn body, void *context) {
   }
   free(workers);
 }
+
+const char *far_os_read_variable(const char *name, far_variable_room *room) {
+  (void)room;
+  return getenv(name);
+}

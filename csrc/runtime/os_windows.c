@@ -156,3 +156,16 @@ void far_os_run_threads(int64_t threads, far_range_fn body, void *context) {
   }
   free(workers);
 }
+
+/* getenv would answer in the ANSI code page, with a question mark for each letter that it lacks. */
+const char *far_os_read_variable(const char *name, far_variable_room *room) {
+  wchar_t wide_name[MAX_PATH];
+  if (!MultiByteToWideChar(CP_UTF8, 0, name, -1, wide_name, MAX_PATH)) return NULL;
+  const wchar_t *value = _wgetenv(wide_name);
+  if (!value) return NULL;
+  const size_t most = (sizeof room->text - 1) / 3, length = wcslen(value);
+  const int bytes = WideCharToMultiByte(CP_UTF8, 0, value, (int)(length < most ? length : most), room->text,
+                                        sizeof room->text - 1, NULL, NULL);
+  room->text[bytes] = '\0';
+  return room->text;
+}

@@ -3,10 +3,12 @@
 import argparse
 import importlib
 import os
-from pathlib import Path
 from types import ModuleType
 
+from flash_attn_rocm import _variables
+
 CPU_GFLOP = 50
+DOCTOR = "For the cause and its fix, run: python -m flash_attn_rocm doctor"
 
 
 def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -16,12 +18,12 @@ def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
         description="Times flash_attn_rocm beside every SDPA back end, and flash_attn and aiter where installed. "
         "Prints Markdown.",
     )
-    parser.add_argument("patterns", nargs="*", type=str.lower, help="names or groups, with wildcards (default: all)")
+    parser.add_argument("patterns", nargs="*", type=_variables.word, help="names or groups, with * (default: all)")
     parser.add_argument("--nearby", action="store_true", help="run another list, of odd lengths and other head counts")
-    parser.add_argument("--device", type=str.lower, choices=("cuda", "cpu"), help="default: the GPU, if there is one")
+    parser.add_argument("--device", type=_variables.word, help="such as cuda:1, 1 or cpu (default: the largest GPU)")
     parser.add_argument("--rounds", type=int, default=15, help="timings of each contender (default: %(default)s)")
     parser.add_argument("--max-gflop", type=float, help=f"skip larger shapes (default: {CPU_GFLOP} on the CPU)")
-    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the summary")
+    parser.add_argument("--chart", type=_variables.path, metavar="FILE.svg", help="also draw the summary")
     parser.set_defaults(run=lambda options: _run(parser, options))
 
 
@@ -32,8 +34,9 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
 def load_for_timing(parser: argparse.ArgumentParser, module: str) -> ModuleType:
     """Import a module that needs torch, with SDPA at its best, as ComfyUI runs it. torch reads the variable once."""
-    os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
+    variable = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+    os.environ[variable] = _variables.read(variable) or "1"
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
-        parser.exit(1, f"{error}\nFor the cause and its fix, run: python -m flash_attn_rocm doctor\n")
+        parser.exit(1, f"{error}\n{DOCTOR}\n")

@@ -6,29 +6,42 @@ import math
 import random
 import re
 import statistics
+import sys
 import time
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 Call = Callable[[], Sequence[torch.Tensor]]
-Timer = Callable[[], float]  # Runs a call once, and returns its seconds.
+Timer = Callable[[], float]  # Times a call, and returns its seconds, which are above 0.
 
 FLUSH_BYTES = 512 * 2**20  # Above any GPU's last-level cache.
 _ENOUGH_SECONDS = {"cuda": 0.4, "cpu": 1.5}  # A slow call is steady, and sits out once it has been timed for this long.
 _FEWEST_ROUNDS = 3
 _MOST_FLUSHES = 32  # A call that waits for the GPU outlasts any number.
+_MOST_FLUSHES_BEFORE_REPEATS = 256
+_MOST_REPEATS = 2**14  # An empty kernel takes some microseconds.
 _HOST_CALLS = 100  # Few enough to fit in a GPU's queue.
 
 _failed_graphs: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point to them.
 
 
-def own_stream(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def least_seconds() -> float:
+    """How long one timing must last. HIP's events on Windows are off by up to 2 ms, and may even run backwards."""
+    return 0.02 if sys.platform == "win32" else 0.0
+
+
+@contextlib.contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
     """Everything must run in here: autograd runs a backward pass on the stream of its forward pass, so that has to
-    be the stream that is captured, which the default one cannot be."""
-    return torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else contextlib.nullcontext()
+    be the stream that is captured, which the default one cannot be. It also makes the device current."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device.index), torch.cuda.stream(torch.cuda.Stream()):
+        yield
 
 
 def _capture(call: Call) -> tuple[torch.cuda.CUDAGraph, Sequence[torch.Tensor]]:
@@ -51,6 +64,7 @@ def _capture(call: Call) -> tuple[torch.cuda.CUDAGraph, Sequence[torch.Tensor]]:
 class Stopwatch:
     def __init__(self, device: torch.device, flush_bytes: int = FLUSH_BYTES) -> None:
         self.enough_seconds = _ENOUGH_SECONDS[device.type]
+        self._least_seconds = least_seconds() if device.type == "cuda" else 0.0
         self._flush = torch.zeros(flush_bytes // 4, device=device) if device.type == "cuda" else None
 
     def prepare(self, call: Call) -> tuple[Timer, Sequence[torch.Tensor]]:
@@ -77,7 +91,8 @@ class Stopwatch:
         shuffler = random.Random(0)
         for round_ in range(rounds):
             for index in shuffler.sample(range(len(timers)), len(timers)):
-                if round_ < _FEWEST_ROUNDS or sum(samples[index]) < self.enough_seconds:
+                spent = sum(max(seconds, self._least_seconds) for seconds in samples[index])
+                if round_ < _FEWEST_ROUNDS or spent < self.enough_seconds:
                     samples[index].append(timers[index]())
         return [statistics.median(times) for times in samples]
 
@@ -85,24 +100,38 @@ class Stopwatch:
 def _gpu_timer(launch: Callable[[], object], flush: torch.Tensor) -> Timer:
     """Launches while the GPU flushes its cache, so that neither host time nor an earlier run's data counts.
 
-    A launch that outlasts the flushes, as autograd's can, is timed again behind twice as many.
+    A launch that outlasts the flushes, as autograd's can, is timed again behind twice as many. A reading that is too
+    short to trust is taken again with more launches between the events.
     """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    flushes = 1
+    least, flushes, repeats = least_seconds(), 1, 1
+
+    def read() -> tuple[float, bool]:
+        for _ in range(flushes):
+            flush.sum()  # A read: zeroing would leave dirty lines for the timed call to write back.
+        start.record()
+        for _ in range(repeats):
+            launch()
+        end.record()
+        host_was_late = start.query()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000, host_was_late
 
     def run() -> float:
-        nonlocal flushes
+        nonlocal flushes, repeats
         while True:
-            for _ in range(flushes):
-                flush.sum()  # A read: zeroing would leave dirty lines for the timed call to write back.
-            start.record()
-            launch()
-            end.record()
-            host_was_late = start.query()
-            end.synchronize()
-            if not host_was_late or flushes >= _MOST_FLUSHES:
-                return float(start.elapsed_time(end)) / 1000
-            flushes *= 2
+            seconds, host_was_late = read()
+            if host_was_late and flushes < (_MOST_FLUSHES if repeats == 1 else _MOST_FLUSHES_BEFORE_REPEATS):
+                flushes *= 2
+                continue
+            each = seconds / repeats
+            if not seconds > least and repeats >= _MOST_REPEATS:
+                raise RuntimeError(f"the GPU's clock is unusable: it gave {seconds:g} s for {repeats} calls")
+            # A false reading may be near 0, so the count grows by bounded steps. It aims a little above the least.
+            wanted = math.ceil(1.25 * least / each) if each > 0 else 2 * repeats
+            repeats = max(1, min(wanted, 8 * repeats, _MOST_REPEATS))
+            if seconds > least:
+                return each
 
     return run
 

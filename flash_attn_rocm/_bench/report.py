@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 import flash_attn_rocm
+from flash_attn_rocm._bench import measure
 from flash_attn_rocm._bench.contenders import OURS, SHARED
 from flash_attn_rocm._bench.workloads import Workload
 from flash_attn_rocm._tuning import choices
@@ -66,15 +67,17 @@ def describe(device: torch.device) -> str:
 
 
 def versions(device: torch.device) -> str:
-    is_tuned = device.type == "cuda" and choices.on_gpu(torch.cuda.current_device()).tilings
+    is_tuned = device.type == "cuda" and choices.on_gpu(device.index).tilings
     return f"{OURS} {flash_attn_rocm.__version__}{' (tuned)' if is_tuned else ''}, torch {torch.__version__}"
 
 
 def heading(device: torch.device, rounds: int) -> str:
+    warm = ", each of repeated calls with a warm cache" if device.type == "cuda" and measure.least_seconds() else ""
     return (
         f"## {describe(device)}\n\n"
         f"{versions(device)}, {platform.platform()}.\n"
-        f"Median of up to {rounds} interleaved rounds. A ratio is the rival's time over ours: above 1, we are faster."
+        f"Median of up to {rounds} interleaved rounds{warm}. "
+        "A ratio is the rival's time over ours: above 1, we are faster."
     )
 
 

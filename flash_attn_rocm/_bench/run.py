@@ -6,13 +6,15 @@ import fnmatch
 import math
 import sys
 import warnings
+from pathlib import Path
 
 import torch
 
 import flash_attn_rocm
 from flash_attn_rocm._availability import is_out_of_memory
-from flash_attn_rocm._bench import CPU_GFLOP, chart, measure, report
+from flash_attn_rocm._bench import CPU_GFLOP, DOCTOR, chart, measure, report
 from flash_attn_rocm._bench.contenders import OURS, SHARED, Contender, contenders, smallest_calls
+from flash_attn_rocm._bench.device import choose as choose_device
 from flash_attn_rocm._bench.workloads import NEARBY_WORKLOADS, WORKLOADS, Workload
 
 _WRONG = "wrong result"
@@ -63,12 +65,13 @@ def _host_times(device: torch.device, stopwatch: measure.Stopwatch, rounds: int)
 
 
 def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[torch.device, list[Workload], int]:
-    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU")
+    device = choose_device(parser, options.device)
+    if device is None and options.device:
+        parser.error(f"--device is {options.device}, but torch sees no GPU")
+    device = device or torch.device("cpu")
     if options.rounds < 1:
         parser.error(f"--rounds is {options.rounds}; it must be at least 1")
-    if options.chart and (options.chart.suffix.lower() != ".svg" or not options.chart.parent.is_dir()):
+    if options.chart and not (options.chart.lower().endswith(".svg") and Path(options.chart).parent.is_dir()):
         parser.error(f"--chart is {options.chart}; it must be an .svg file in a folder that exists")
     limit = options.max_gflop or (CPU_GFLOP if device.type == "cpu" else math.inf)
     listed = NEARBY_WORKLOADS if options.nearby else WORKLOADS
@@ -83,9 +86,7 @@ def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tup
     return device, [workload for workload in eligible if workload in chosen], options.rounds
 
 
-def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    device, workloads, rounds = _choose(parser, options)
-    print(report.heading(device, rounds), end="\n\n", flush=True)
+def _run_all(device: torch.device, workloads: list[Workload], rounds: int) -> list[report.Outcome]:
     torch.manual_seed(0)
     outcomes = []
     with measure.own_stream(device), warnings.catch_warnings():
@@ -98,12 +99,22 @@ def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
                 outcomes.append(report.Outcome(workload, left_out={"skipped": "out of memory"}))
             print(report.section(outcomes[-1]), end="\n\n", flush=True)
         print(_host_times(device, stopwatch, rounds), end="\n\n")
+    return outcomes
+
+
+def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    device, workloads, rounds = _choose(parser, options)
+    print(report.heading(device, rounds), end="\n\n", flush=True)
+    try:
+        outcomes = _run_all(device, workloads, rounds)
+    except RuntimeError as error:  # Such as a torch that has no kernels for the GPU.
+        sys.exit(f"{device} failed: {error}\n{DOCTOR}")
     ratios = report.ratios_by_group(outcomes)
     print(report.summary(ratios))
     if options.chart:
         drawing = chart.draw(ratios, report.describe(device), report.versions(device))
         try:
-            options.chart.write_bytes(drawing.encode())
+            Path(options.chart).write_bytes(drawing.encode())
         except OSError as error:
             sys.exit(f"Cannot write {options.chart}: {error.strerror}")
     if wrong := [x.workload.name for x in outcomes if _WRONG in (x.left_out.get(OURS), x.left_out.get(SHARED))]:

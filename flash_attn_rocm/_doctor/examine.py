@@ -5,14 +5,13 @@ import itertools
 import platform
 from typing import Any
 
-from flash_attn_rocm import _build_info
+from flash_attn_rocm import _advice, _build_info
 from flash_attn_rocm._doctor import cases, fixes, installation, text
 from flash_attn_rocm._doctor.worker import ProbeError, Worker
 
 Report = dict[str, Any]
 
 _BACKENDS = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "cudnn": "CUDNN_ATTENTION", "math": "MATH"}
-_OLDEST_NVIDIA = 80
 
 
 def examine() -> Report:
@@ -24,6 +23,7 @@ def examine() -> Report:
         "runtime_libraries": [],
         "devices": [],
         "problems": [],
+        "notes": [],
     }
     if damaged := report["build"]["damaged"]:
         names = ", ".join(damaged[:3]) + (f" and {len(damaged) - 3} more" if len(damaged) > 3 else "")
@@ -39,6 +39,7 @@ def examine() -> Report:
                         device["tuning"] = worker.call("tuning", device["device"])
                 progress.show(f"{device['device']}: PyTorch's attention", 1, 1)
                 _try_backends(report, device, worker)
+    report["notes"] = fixes.notes(_gpus(report))
     report["ok"] = not report["problems"]
     return report
 
@@ -52,29 +53,38 @@ def _survey(report: Report, worker: Worker) -> bool:
     try:
         report["versions"] |= worker.call("torch_versions")
     except ProbeError as error:
-        _add_problem(report, f"torch cannot be imported: {error}", fixes.for_torch())
+        _add_problem(report, f"torch cannot be imported: {error}", _advice.for_failed_torch(str(error)))
         return False
 
     gpus, rocm_torch = [], bool(report["versions"]["hip"])
     try:
         gpus = worker.call("devices")
     except ProbeError as error:
-        _add_problem(report, f"torch cannot list the GPUs: {error}", fixes.for_unseen_gpu(rocm_torch))
+        fix = _advice.for_blocked_file(str(error)) or fixes.for_unseen_gpu(rocm_torch)
+        _add_problem(report, f"torch cannot list the GPUs: {error}", fix)
     else:
         if not gpus and (rocm_torch or installation.has_amd_gpu()):
             cause = "is a ROCm build, but sees no GPU" if rocm_torch else "is not a ROCm build, so it sees no AMD GPU"
             _add_problem(report, f"torch {report['versions']['torch']} {cause}.", fixes.for_unseen_gpu(rocm_torch))
     with contextlib.suppress(ProbeError):
         report["runtime_libraries"] = worker.call("runtime_libraries")
-    for device in (*gpus, {"device": "cpu", "name": platform.machine(), "target": "cpu"}):
+    for device in (*gpus, {"device": "cpu", "name": platform.machine(), "target": "cpu", "multiprocessors": None}):
         report["devices"].append(device | {"ok": False, "cases": [], "sdpa": {}, "tuning": None})
 
     try:
         worker.call("load_extension")
     except ProbeError as error:
-        _add_problem(report, f"The import failed: {error}", f"Use torch 2.7 or later. {fixes.reinstall()}")
+        _add_problem(report, f"The import failed: {error}", fixes.for_extension(str(error)))
         return False
     return True
+
+
+def _gpu(device: Report) -> _advice.Gpu:
+    return _advice.Gpu._make(device[field] for field in _advice.Gpu._fields)
+
+
+def _gpus(report: Report) -> list[_advice.Gpu]:
+    return [_gpu(device) for device in report["devices"] if device["device"] != "cpu"]
 
 
 def _describe(device: Report) -> str:
@@ -83,12 +93,16 @@ def _describe(device: Report) -> str:
 
 def _has_kernels(report: Report, device: Report) -> bool:
     target = device["target"]
-    if target == "cpu" or report["build"]["code_objects"].get(target):
+    if target == "cpu":
         return True
-    if target in _build_info.supported_targets() or (target.startswith("sm_") and int(target[3:]) >= _OLDEST_NVIDIA):
+    if fix := _advice.for_zluda(_gpu(device)):
+        _add_problem(report, f"{_describe(device)} runs under ZLUDA.", fix)
+    elif report["build"]["code_objects"].get(target):
+        return True
+    elif _build_info.is_supported(target):
         _add_problem(report, f"This installation has no kernels for {_describe(device)}.", fixes.reinstall(target))
     else:
-        _add_problem(report, f"{_describe(device)} is not supported.", fixes.for_unsupported_gpu())
+        _add_problem(report, f"{_describe(device)} is not supported.", fixes.for_unsupported_gpu(_gpus(report)))
     return False
 
 
@@ -114,7 +128,7 @@ def _run_cases(report: Report, device: Report, worker: Worker, progress: text.Pr
     device["ok"] = not failures
     if failures:
         message = "\n".join([f"{_describe(device)} failed the conformance run.", *failures])
-        _add_problem(report, message, fixes.for_failure(device["device"], device["target"], message))
+        _add_problem(report, message, fixes.for_failure(device["device"], device["target"], message, _gpus(report)))
 
 
 def _try_backends(report: Report, device: Report, worker: Worker) -> None:

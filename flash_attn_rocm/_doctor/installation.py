@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import flash_attn_rocm
-from flash_attn_rocm import _build_info
+from flash_attn_rocm import _advice, _build_info, _variables
 
 PACKAGE = Path(flash_attn_rocm.__file__).resolve().parent
 _VARIABLES = (
@@ -60,5 +60,5 @@ def _is_intact(path: Path) -> bool:
 def has_amd_gpu() -> bool:
     """Whether the system has AMD's GPU driver at work, whatever torch thinks."""
     if sys.platform == "win32":
-        return any(Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32").glob("amdhip64*.dll"))
-    return Path("/dev/kfd").exists()
+        return any(Path(_variables.read_path("SYSTEMROOT") or "C:/Windows", "System32").glob("amdhip64*.dll"))
+    return Path("/dev/kfd").exists() or _advice.has_amd_gpu_under_wsl()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from flash_attn_rocm import _gpus
 from flash_attn_rocm._doctor.conformance import conformance as conformance  # The worker looks for it here.
 
 
@@ -23,12 +24,7 @@ def load_extension() -> None:
 
 
 def devices() -> list[dict[str, Any]]:
-    found = []
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        gpu = torch.cuda.get_device_properties(index)
-        target = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-        found.append({"device": f"cuda:{index}", "name": gpu.name, "target": target})
-    return found
+    return [{"device": f"cuda:{index}", **gpu._asdict()} for index, gpu in enumerate(_gpus.visible())]
 
 
 def tuning(device: str) -> dict[str, Any]:

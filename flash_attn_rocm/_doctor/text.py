@@ -38,6 +38,7 @@ def write(text: str) -> None:
 def render(report: dict[str, Any]) -> str:
     sections = [_table(_installation_rows(report))]
     sections += [_table(_device_rows(device)) for device in report["devices"]]
+    sections += [_table(iter((("note", note),))) for note in report["notes"]]
     sections += [_table(iter((("PROBLEM", item["problem"]), ("  fix", item["fix"])))) for item in report["problems"]]
     return "\n\n".join([*sections, _verdict(report)])
 

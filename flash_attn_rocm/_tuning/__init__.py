@@ -2,15 +2,17 @@
 
 import argparse
 
+from flash_attn_rocm import _variables
+
 
 def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = subparsers.add_parser(
         "tune",
         help="find the fastest kernels for your GPU",
         description="Checks and times each tile shape of our kernels, and PyTorch's SDPA, on your GPU. It takes about "
-        "a minute. Programs that start afterwards use the winners.",
+        "a minute, and three on Windows. Programs that start afterwards use the winners.",
     )
-    parser.add_argument("--device", help="a GPU, such as cuda:1 or 1 (default: the first)")
+    parser.add_argument("--device", type=_variables.word, help="a GPU, such as cuda:1 or 1 (default: the largest)")
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--show", action="store_true", help="print the stored results, and measure nothing")
     action.add_argument("--reset", action="store_true", help="go back to the defaults")

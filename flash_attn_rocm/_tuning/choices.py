@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import flash_attn_rocm
-from flash_attn_rocm import _build_info, _loop, _self_check
+from flash_attn_rocm import _build_info, _gpus, _loop, _self_check
 from flash_attn_rocm._options import Extras, Scoring
 from flash_attn_rocm._tuning import classes, store
 
@@ -30,11 +30,9 @@ def is_current(choice: store.Choice) -> bool:
 
 def key_of(index: int) -> store.Key | None:
     """Return None if the build has recorded no kernels for the GPU."""
-    gpu = torch.cuda.get_device_properties(index)
-    target = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    digest = _build_info.digest(target)
-    build = f"{flash_attn_rocm.__version__}+{digest}"
-    return None if digest is None else store.Key(gpu.name, target, gpu.multi_processor_count, build)
+    gpu = _gpus.describe(index)
+    digest = _build_info.digest(gpu.target)
+    return None if digest is None else store.Key(*gpu, f"{flash_attn_rocm.__version__}+{digest}")
 
 
 @functools.cache

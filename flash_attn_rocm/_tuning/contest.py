@@ -131,7 +131,11 @@ class Contest:
 
 
 def decide(seconds: dict[int, list[float]], backend: str | None, sdpa_is_faulty: bool) -> store.Choice | None:
-    """`seconds` has each sound candidate's time on each sample."""
+    """`seconds` has each sound candidate's time on each sample. One that is not positive says nothing."""
+    timed = {candidate: times for candidate, times in seconds.items() if all(time > 0 for time in times)}
+    if 0 in seconds and 0 not in timed:
+        return store.Choice(torch=str(torch.__version__))
+    seconds = timed
 
     def lead(first: int, second: int) -> float:
         return statistics.geometric_mean(b / a for a, b in zip(seconds[first], seconds[second], strict=True))

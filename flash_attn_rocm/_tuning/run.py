@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import re
 import sys
 import time
 import warnings
@@ -11,14 +10,15 @@ from pathlib import Path
 import torch
 
 from flash_attn_rocm import _availability, _build_info
-from flash_attn_rocm._bench import measure
+from flash_attn_rocm._bench import DOCTOR, measure
+from flash_attn_rocm._bench.device import choose as choose_device
 from flash_attn_rocm._doctor import text
 from flash_attn_rocm._tuning import choices, classes, report, store
 from flash_attn_rocm._tuning.contest import SDPA, Contest
 
 _AIMED_SECONDS, _MOST_SECONDS = 50, 100
+_PATIENCE_WITH_REPEATS = 3  # Both are so many times longer where each timing takes many calls.
 _FLUSH_BYTES_PER_MULTIPROCESSOR = 4 * 2**20  # About the most cache that a Radeon has for one.
-_DOCTOR = "For the cause and its fix, run: python -m flash_attn_rocm doctor"
 
 
 def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -27,7 +27,7 @@ def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         sys.exit(f"cuda:{index} cannot be tuned: {problem}")
     key = choices.key_of(index)
     if key is None:
-        sys.exit(f"This installation has no record of kernels for cuda:{index}. {_build_info.describe()} {_DOCTOR}")
+        sys.exit(f"This installation has no record of kernels for cuda:{index}. {_build_info.describe()} {DOCTOR}")
     path = store.path_for(key)
     if path is None:
         sys.exit(f"Tuning is turned off, or you have no home folder. Set {store.VARIABLE} to a folder for its results.")
@@ -53,16 +53,13 @@ def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     return status
 
 
-def _choose_gpu(parser: argparse.ArgumentParser, typed: str | None) -> int:
-    found = re.fullmatch(r"(?:cuda|hip|gpu)?[: ]*([0-9]{0,4})", (typed or "").strip().lower())
-    if found is None:
-        parser.error(f"--device is {typed}; it must be a GPU, such as cuda:1 or 1. The CPU has nothing to tune")
-    if not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} sees no GPU, and the CPU has nothing to tune. {_DOCTOR}")
-    index, count = int(found[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        parser.error(f"--device is {typed}, but torch sees only {', '.join(f'cuda:{i}' for i in range(count))}")
-    return index
+def _choose_gpu(parser: argparse.ArgumentParser, word: str | None) -> int:
+    device = choose_device(parser, word)
+    if device is None:
+        sys.exit(f"torch {torch.__version__} sees no GPU, and the CPU has nothing to tune. {DOCTOR}")
+    if device.type == "cpu":
+        parser.error("--device is cpu; it must be a GPU, such as cuda:1 or 1. The CPU has nothing to tune")
+    return device.index
 
 
 def _problem_with(index: int) -> str | None:
@@ -84,6 +81,7 @@ def _tune(index: int, key: store.Key, path: Path) -> int:
     current = {name for name, choice in earlier.classes.items() if choices.is_current(choice)} if earlier else set()
     waiting = sorted(classes.CLASSES, key=lambda tuned: tuned.name in current)  # What an earlier run left comes first.
     finished: dict[str, store.Choice] = {}
+    patience = _PATIENCE_WITH_REPEATS if measure.least_seconds() else 1
     notes, status, start = [], 0, time.monotonic()
     with torch.cuda.device(index), contextlib.closing(text.ProgressBar()) as progress, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # SDPA explains each refusal at length.
@@ -91,13 +89,13 @@ def _tune(index: int, key: store.Key, path: Path) -> int:
             flush_bytes = min(measure.FLUSH_BYTES, _FLUSH_BYTES_PER_MULTIPROCESSOR * key.multiprocessors)
             stopwatch = measure.Stopwatch(torch.device("cuda", index), flush_bytes)
             for done, tuned in enumerate(waiting):
-                elapsed = time.monotonic() - start
+                elapsed = (time.monotonic() - start) / patience
                 if elapsed > _MOST_SECONDS:
                     notes.append(f"Time ran out with {len(waiting) - done} classes left. To go on, run tune again.")
                     break
                 _show_progress(progress, tuned.name, done, len(waiting))
                 timings = sum(len(x.kind.samples) for x in waiting[done:]) * (store.TILINGS + 1)
-                stopwatch.enough_seconds = (_AIMED_SECONDS - elapsed) / timings
+                stopwatch.enough_seconds = patience * (_AIMED_SECONDS - elapsed) / timings
                 contest = Contest(tuned, index, stopwatch)
                 try:
                     if choice := contest.run():
@@ -116,7 +114,7 @@ def _tune(index: int, key: store.Key, path: Path) -> int:
             notes.append("Interrupted. The finished classes are kept; to go on, run tune again.")
             status = 130
         except RuntimeError as error:  # A GPU's errors stick, so nothing after it could be trusted.
-            notes.append(f"The GPU failed, and tuning stopped: {choices.in_brief(error)}. {_DOCTOR}")
+            notes.append(f"The GPU failed, and tuning stopped: {choices.in_brief(error)}. {DOCTOR}")
             status = 1
     if notes:
         text.write("".join(f"- {note}\n" for note in notes))

@@ -17,6 +17,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from flash_attn_rocm import _variables
+
 VARIABLE = "FLASH_ATTN_ROCM_TUNING"
 TILINGS = 3  # FAR_TILINGS.
 OURS = "ours"
@@ -53,15 +55,15 @@ class UnusableFileError(Exception):
 
 def folder() -> Path | None:
     """Return None if tuning is turned off, or the user has no home."""
-    value = os.environ.get(VARIABLE, "").strip().strip('"')  # cmd.exe keeps the quotes of `set NAME="value"`.
-    if value.lower() in ("0", "off", "false", "no"):
+    word = _variables.read(VARIABLE).lower()
+    if word in _variables.OFF:
         return None
-    if value.lower() not in ("", "1", "on", "true", "yes"):
-        return Path(os.path.expanduser(value))
+    if word and word not in _variables.ON:
+        return Path(_variables.read_path(VARIABLE))
     variable, usual = (
         ("LOCALAPPDATA", "AppData/Local") if sys.platform == "win32" else ("XDG_STATE_HOME", ".local/state")
     )
-    bases = (os.environ.get(variable, ""), os.path.expanduser(f"~/{usual}"))
+    bases = (_variables.read_path(variable), os.path.expanduser(f"~/{usual}"))
     return next((Path(base, "flash_attn_rocm") for base in bases if os.path.isabs(base)), None)
 
 

@@ -26,6 +26,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(rocm, "LINUX_ROOT", fake.opt_rocm)
     monkeypatch.setattr(rocm, "site_folders", lambda: [fake.site_packages])
     monkeypatch.setattr(detection, "SYSFS", fake.sysfs)
+    monkeypatch.setattr(detection.advice, "WSL_DEVICE", tmp_path / "dxg")
     if sys.platform == "win32":  # The real ones cannot be moved aside.
         monkeypatch.setattr(detection, "_windows_driver_libraries", list)
         monkeypatch.setattr(detection, "_has_amd_display_adapter", bool)

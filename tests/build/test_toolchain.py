@@ -85,6 +85,13 @@ def test_no_compiler_names_the_ways_out(machine, no_pinned_compiler):
         package.settle_amd_compiler(Selection(["gfx1100"]))
 
 
+def test_a_compiler_that_windows_blocks_is_not_to_be_reinstalled(machine):
+    rejected = ["the pinned ziglang: cannot start (An Application Control policy has blocked this file)"]
+    message = str(toolchain.no_compiler_error("gfx1100", rejected))
+    assert "Smart App Control" in message
+    assert "pip install" not in message
+
+
 def test_useless_nvcc_fails_only_a_build_that_named_its_target(machine):
     write_program(machine.path / "nvcc", "sys.exit('fatal error: cannot find cl.exe')")
     selection = Selection(["sm_89"])

@@ -118,6 +118,9 @@ def test_rest_of_the_os_layer(launch_report):
     assert message == ""
     assert error < 4e-3
     assert launch_report["heap is sound"]
+    message, kernels_called = launch_report["pasted variable"]
+    assert message == ""
+    assert "cpu/forward_portable_fp16" in kernels_called
 
 
 def test_every_declared_import_exists(windows):

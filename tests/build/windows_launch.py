@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from flash_attn_rocm import _C, _build_info
+from flash_attn_rocm import _C, _build_info, kernel_calls
 
 with contextlib.redirect_stdout(io.StringIO()) as main_job_output:
     runpy.run_path(str(Path(__file__).with_name("main_job.py")))
@@ -55,6 +55,9 @@ report["missing code object"] = attend("gfx1201")
 heads_first = x.transpose(1, 2).double()
 expected = (heads_first @ heads_first.mT / 8).softmax(-1) @ heads_first
 report["own threads"] = [attend("cpu"), (out.transpose(1, 2) - expected).abs().max().item()]
+
+os.environ["FLASH_ATTN_ROCM_CPU_ISA"] = '\u202a"Portable" '  # The code page has no such mark.
+report["pasted variable"] = [attend("cpu"), list(kernel_calls())]
 
 kernel32 = ctypes.CDLL("kernel32")
 kernel32.GetProcessHeap.restype = ctypes.c_void_p
