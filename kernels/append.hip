@@ -6,11 +6,12 @@
 
 namespace far {
 
-// Copies one row, with its first `rotary_size` channels rotated to `position`.
+// Copies one row, with its first `rotary_size` channels rotated to `position`. Beyond the tables they become NaN.
 FAR_DEVICE void copy_row(const far_append_kernel_args &args, char *to, const char *from, int channels, int rotary_size,
                          int position) {
   const int pairs = rotary_size / 2;
-  const i64 angles = static_cast<i64>(smaller(position, args.rotary_positions - 1)) * pairs;
+  const bool has_angles = position < args.rotary_positions;
+  const i64 angles = has_angles ? static_cast<i64>(position) * pairs : 0;
   for (int channel = static_cast<int>(thread_index() % FAR_APPEND_LANES); channel < channels;
        channel += FAR_APPEND_LANES) {
     float value = load_element<kBuiltDtype>(from, channel);
@@ -21,26 +22,22 @@ FAR_DEVICE void copy_row(const far_append_kernel_args &args, char *to, const cha
       const float other = load_element<kBuiltDtype>(from, second ? channel - distance : channel + distance);
       value = value * load_element<kBuiltDtype>(args.rotary_cos, angles + pair) +
               (second ? other : -other) * load_element<kBuiltDtype>(args.rotary_sin, angles + pair);
+      if (!has_angles) value = kNan;
     }
     store_element<kBuiltDtype>(to, channel, value);
   }
 }
 
-// Where a read is clamped, a write is dropped: it would land on some other sequence's keys.
-FAR_DEVICE bool has_slot(const far_forward_kernel_args &problem, int entry, int key) {
-  const far_kernel_sequences &all = problem.sequences;
-  if (key >= problem.key_length || (all.key_lengths && all.key_lengths[entry] < 0)) return false;
-  if (all.key_batches && all.key_batches[entry] != cache_batch(all, entry)) return false;
-  return !all.block_table || Pages(all, entry).is_valid(key / FAR_BLOCK);
-}
-
+// A key with no slot is dropped, where it would land on some other sequence's. The forward pass then gives NaN.
 FAR_DEVICE void append_key(const far_append_kernel_args &args, Row row) {
   const far_forward_kernel_args &problem = args.problem;
+  const Sequence sequence = batched_sequence(problem, row.batch);
+  if (!sequence.is_sound) return;
   const int key = cached_keys(problem, row.batch) + row.token;
-  if (!has_slot(problem, row.batch, key)) return;
+  if (problem.sequences.block_table && !Pages(problem.sequences, row.batch).is_valid(key / FAR_BLOCK)) return;
 
   const auto slot = [&](const far_kernel_tensor &cache) {
-    if (!problem.sequences.block_table) return Row{cache_batch(problem.sequences, row.batch), key, row.head}.in(cache);
+    if (!problem.sequences.block_table) return Row{sequence.key_batch, key, row.head}.in(cache);
     const Pages pages(problem.sequences, row.batch);
     return Row{0, key % FAR_BLOCK, row.head}.in(cache) +
            pages.block_offset(key / FAR_BLOCK, cache.batch_stride, cache.token_stride);
@@ -63,7 +60,8 @@ FAR_ENTRY(append, general, FAR_ROW_KERNEL_THREADS, far_append_kernel_args) {
                {static_cast<int>(token / tokens), static_cast<int>(token % tokens), static_cast<int>(index % heads)});
   } else if (args.rotary_size > 0 && index - key_rows < problem.batch * heads * problem.group * problem.query_length) {
     const Row row = Row::of_output(problem, index - key_rows);
-    const int position = cached_keys(problem, row.batch) + (args.queries_advance ? row.token : 0);
+    const int position =
+        clamped(cached_keys(problem, row.batch), 0, problem.key_length) + (args.queries_advance ? row.token : 0);
     copy_row(args, row.in(problem.out), row.in(problem.q), problem.head_size, args.rotary_size, position);
   }
 }

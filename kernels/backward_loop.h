@@ -53,6 +53,7 @@ struct WaveLayout {
   FAR_DEVICE static int row_index(int r) {
     return WaveScores<S>::row_index(r / Matrix::kLaneRows, r % Matrix::kLaneRows);
   }
+  FAR_DEVICE static float row_sum(float value) { return Matrix::row_sum(value); }
   FAR_DEVICE static int first_column() { return Matrix::first_column(); }
   FAR_DEVICE static constexpr int column(int c) {
     return c / kBlockColumns * FAR_BLOCK + Matrix::column(element(0, c));
@@ -74,8 +75,10 @@ class BackwardLoop {
   using Own = WaveQueries<S>;
   using Scores = WaveScores<S>::Scores;
   using Sums = WaveSums<S>;
-  using Arithmetic = Derivatives<S, WaveLayout<S>>;
+  using Layout = WaveLayout<S>;
+  using Arithmetic = Derivatives<S, Layout>;
   using Operand = Matrix::Operand;
+  using Quad = Vector<float, 4>;
 
  public:
   using Args = far_backward_kernel_args;
@@ -106,24 +109,33 @@ class BackwardLoop {
       }
     }
     if constexpr (!kFetchesIntoRegisters) passing_.commit_rows(nullptr);  // The last step's empty fetch.
+    if constexpr (!S::kTransposed) subtract_residues();
     FAR_UNROLL for (int i = 0; i < S::kGradients; i++) store(sums_[i], S::kRoles == 1 ? i : paired_gradient());
   }
 
  private:
   FAR_DEVICE void work_alone(Step step) {
     Scores differences;
+    const bool with_care = derivatives_.needs_care();
     multiply(wave_.scores, 0);
     fetch_if<Moment::after_scores>(step);
-    derivatives_.mask_if_plain(wave_, step);
+    derivatives_.prepare_if_plain(wave_, step, with_care);
     multiply(differences, 1);
     fetch_if<Moment::after_differences>(step);
     derivatives_.subtract_deltas(differences, step);
-    derivatives_.weigh(wave_, differences, step);
+    if constexpr (S::kTransposed) {
+      derivatives_.weigh(wave_, differences, step, with_care);
+    } else {
+      Scores slopes;
+      weigh_without_slopes(differences, slopes, step, with_care);
+      residues_.add(differences);
+      apply_slopes(differences, slopes);
+    }
 
     fetch_if<Moment::before_sums>(step);
     if constexpr (Passing::kBuffers == 1) workgroup_barrier();
     if constexpr (S::kTransposed) {
-      derivatives_.drop(wave_.scores, step);
+      derivatives_.make_value_weights(wave_.scores, step);
       accumulate(sums_[1], wave_.scores, 1);
     }
     accumulate(sums_[0], differences, 0);
@@ -133,18 +145,23 @@ class BackwardLoop {
   // In the transposed problem role 0 goes on to dV, and role 1 to dK.
   FAR_DEVICE void work_in_pairs(Step step) {
     Scores &values = wave_.scores;
+    Scores slopes;  // Role 0's, for dQ.
+    const bool with_care = derivatives_.needs_care();
     multiply(values, 0);
     if (half_ == 0) {
       Scores factors;
       for_each_quad(
           [&](int q, int k, int e, int) { FAR_UNROLL for (int i = 0; i < 4; i++) factors[q][k][e + i] = 1.0f; });
-      derivatives_.mask_if_plain(wave_, step);
-      derivatives_.weigh(wave_, factors, step);
-      send(factors);
+      derivatives_.prepare_if_plain(wave_, step, with_care);
       if constexpr (S::kTransposed) {
-        derivatives_.drop(values, step);
+        derivatives_.weigh(wave_, factors, step, with_care);
+        send(factors);
+        derivatives_.make_value_weights(values, step);
       } else {
+        weigh_without_slopes(factors, slopes, step, with_care);
         for_each_quad([&](int q, int k, int, int) { values[q][k] = factors[q][k]; });
+        apply_slopes(factors, slopes);
+        send(factors);
       }
     } else {
       derivatives_.subtract_deltas(values, step);
@@ -154,7 +171,46 @@ class BackwardLoop {
     fetch_if<Moment::before_sums>(step);
     workgroup_barrier();
     if (!S::kTransposed || half_ == 1) multiply_by_received(values);
+    if constexpr (!S::kTransposed) {
+      residues_.add(values);
+      if (has_options(S::kMode) && half_ == 0) apply_slopes(values, slopes);
+    }
     accumulate(sums_[0], values, paired_gradient());
+  }
+
+  // ---- The residues of dQ, which are sums of dS before a softcap's slope ----
+
+  FAR_DEVICE void weigh_without_slopes(Scores &factors, Scores &slopes, Step step, bool with_care) {
+    derivatives_.weigh(wave_, factors, step, with_care,
+                       [&](int r, int c, float slope) { Layout::set(slopes, r, c, slope); });
+    if (!derivatives_.is_capped()) return;
+    FAR_OPTIONAL_BRANCH();
+    residues_.add_slopes(wave_.scores, slopes);
+  }
+
+  FAR_DEVICE void apply_slopes(Scores &values, const Scores &slopes) const {
+    if (!derivatives_.is_capped()) return;
+    FAR_OPTIONAL_BRANCH();
+    for_each_quad([&](int q, int k, int e, int) {
+      FAR_UNROLL for (int i = 0; i < 4; i++) values[q][k][e + i] *= slopes[q][k][e + i];
+    });
+  }
+
+  FAR_DEVICE void subtract_residues() {
+    if (!args_.key_centres) return;
+    Quad excess = {};
+    static_assert(Layout::kRows <= 4);
+    FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) excess[r] = residues_.excess(args_, work_, r);
+    if (S::kRoles == 2 && derivatives_.is_capped()) {  // Role 1 has seen dS only with the slope.
+      workgroup_barrier();
+      if (half_ == 0) store_as(slot(0), excess);
+      workgroup_barrier();
+      excess = load_as<Quad>(slot(0));
+    }
+    wave_.for_each_row([&](int q, int r) {
+      sums_[0].subtract(q, r, excess[q * Matrix::kLaneRows + r], residues_.centre(args_, work_), first_channel(),
+                        head_size_);
+    });
   }
 
   static constexpr int kOwnOperands = 2 / S::kRoles;
@@ -225,8 +281,6 @@ class BackwardLoop {
   }
 
   // ---- Trading within a pair, whose lanes hold the same elements ----
-
-  using Quad = Vector<float, 4>;
 
   // body(q, k, first of four elements, their offset from the lane's slot)
   template <class Body>
@@ -332,6 +386,7 @@ class BackwardLoop {
   const far_kernel_tensor staged_;
   WaveScores<S> wave_;
   Arithmetic derivatives_;
+  Residues<S, Layout> residues_;
   Own own_[kOwnOperands];
   Passing passing_;
   Sums sums_[S::kGradients];

@@ -28,6 +28,7 @@ template <Dtype kDtype>
 constexpr int kElementBytes = kDtype == Dtype::fp32 ? sizeof(float) : kHalfBytes;
 
 constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kNan = __builtin_nanf("");
 constexpr float kLowest = -3.40282347e38f;
 constexpr float kLog2e = 1.44269504f;
 constexpr float kLn2 = 0.693147181f;

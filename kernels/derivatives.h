@@ -4,7 +4,7 @@
 // dS = P (dP - delta), times the softcap's slope. Then dQ = dS K, dK = dS' Q and dV = P' dO.
 #pragma once
 
-#include "softmax.h"
+#include "probabilities.h"
 #include "work.h"
 
 namespace far {
@@ -36,12 +36,15 @@ class Steps {
 };
 
 // Layout says which scores a thread holds: kRows by kColumns, of which get(scores, r, c) is in the workgroup's row
-// row_index(r) and the step's column first_column() + column(c). Columns come in neighbouring pairs.
+// row_index(r) and the step's column first_column() + column(c). Columns come in neighbouring pairs. row_sum()
+// adds up over the threads of a row.
 template <class S, class Layout>
 class Derivatives {
   // What is known of each true query waits in shared memory: the workgroup's rows, or in a transposed problem two
   // steps' columns.
-  enum Fact { kLse, kDelta, kLseRemainder, kSeedStart, kSeedSalt, kFacts };
+  enum Fact { kPivot, kRowExponent, kDelta, kSeedStart, kSeedSalt, kUnit };
+  static constexpr bool kHasUnits = kCountsInUnits<S::kDtype>;
+  static constexpr int kFacts = kUnit + kHasUnits;
   static constexpr int kQueries = S::kTransposed ? S::kKeys : S::kRows;
   static constexpr int kStepBytes = kFacts * kQueries * sizeof(float);
   static_assert(kQueries <= S::kThreads);
@@ -60,6 +63,7 @@ class Derivatives {
         logit_scale_(args.problem.logit_scale),
         all_lse_(args.problem.lse),
         all_deltas_(args.deltas),
+        all_remainders_(args.problem.lse_remainder),
         key_heads_(args.problem.key_heads),
         passing_heads_(args.passing_heads),
         key_length_(args.problem.key_length) {
@@ -83,9 +87,23 @@ class Derivatives {
     if constexpr (S::kTransposed) {
       offset_ = kStepBytes - offset_;
       FAR_OPAQUE("v", lse_);  // As in ChunkCopy::wait.
+      FAR_OPAQUE("v", remainder_);
       FAR_OPAQUE("v", delta_);
       if (thread_index() < kQueries) store_facts();
     }
+  }
+
+  // Whether some row's scores in this step must be pivoted, and its sole key looked for. The same in a whole wave.
+  FAR_DEVICE bool needs_care() const {
+    bool found = has_options(S::kMode) && problem().dropout_seed;
+    if constexpr (S::kTransposed) {
+      FAR_UNROLL for (u32 first = 0; first < kQueries; first += FAR_WAVE_SIZE) {
+        found |= is_pivot(load_as<float>(facts(kPivot) + (first + lane_index()) % kQueries * sizeof(float)));
+      }
+    } else {
+      FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) found |= is_pivot(fact(kPivot, r, 0));
+    }
+    return any_lane(found);
   }
 
   // dP becomes dP - delta.
@@ -94,38 +112,70 @@ class Derivatives {
     drop(differences, step);
     const float scale = has_options(S::kMode) ? problem().kept_scale * kInverse : kInverse;
     for_each([&](int r, int c) {
-      Layout::set(differences, r, c, Layout::get(differences, r, c) * scale - fact(kDelta, r, c));
+      Layout::set(differences, r, c, Layout::get(differences, r, c) * (scale * unit(r, c)) - fact(kDelta, r, c));
     });
   }
 
   // Comes before weigh(). A plain kernel can mask raw scores, so no branch need part its exponentials from the product
   // before them.
   template <class Options>
-  FAR_DEVICE void mask_if_plain(Options &options, Step step) const {
-    if (!has_options(S::kMode) && work_.is_edge(step.key)) options.mask_edge(step.key);
+  FAR_DEVICE void prepare_if_plain(Options &options, Step step, bool with_care) const {
+    if constexpr (!has_options(S::kMode)) {
+      if (work_.is_edge(step.key)) options.mask_edge(step.key);
+      if (!with_care) return;
+      FAR_OPTIONAL_BRANCH();
+      for_each([&](int r, int c) {
+        Layout::set(options.scores, r, c, pivoted(Layout::get(options.scores, r, c), fact(kPivot, r, c), logit_scale_));
+      });
+    }
   }
 
-  // The raw scores become P, and `factors` is multiplied by P and the softcap's slope.
-  template <class Options, class Scores>
-  FAR_DEVICE void weigh(Options &options, Scores &factors, Step step) const {
+  // The raw scores become P, and `factors` is multiplied by P. Under a softcap, take_slope(r, c, slope) comes first.
+  template <class Options, class Scores, class TakeSlope>
+  FAR_DEVICE void weigh(Options &options, Scores &factors, Step step, bool with_care, TakeSlope take_slope) const {
     Scores &scores = options.scores;
     if constexpr (has_options(S::kMode)) {
       options.scale_and_cap();
-      if (problem().softcap != 0.0f) apply_softcap_slope(scores, factors);
+      if (is_capped()) find_slopes(scores, take_slope);
       options.add_biases(step.key, step.head);
       if (work_.is_edge(step.key)) options.mask_edge(step.key);
     }
 
     for_each([&](int r, int c) {
       const float score = Layout::get(scores, r, c);
-      const float exponent = has_options(S::kMode) ? (score - fact(kLse, r, c)) * kLog2e + fact(kLseRemainder, r, c)
-                                                   : score * (logit_scale_ * kLog2e) + fact(kLse, r, c);
-      const float found = probability<kExponent>(exponent);
+      const float logit = has_options(S::kMode) ? score - fact(kPivot, r, c) : score;
+      const float scale = has_options(S::kMode) ? kLog2e : logit_scale_ * kLog2e;
+      const float found = fast_exp2(logit * scale + fact(kRowExponent, r, c));
       Layout::set(scores, r, c, found);
       Layout::set(factors, r, c, Layout::get(factors, r, c) * found);
     });
+    if (with_care) settle_sole_keys(scores, factors);
   }
 
+  // With the softcap's slope in `factors`.
+  template <class Options, class Scores>
+  FAR_DEVICE void weigh(Options &options, Scores &factors, Step step, bool with_care) const {
+    weigh(options, factors, step, with_care,
+          [&](int r, int c, float slope) { Layout::set(factors, r, c, Layout::get(factors, r, c) * slope); });
+  }
+
+  FAR_DEVICE bool is_capped() const { return has_options(S::kMode) && problem().softcap != 0.0f; }
+
+  // P becomes the weights of the output's gradient in dV.
+  template <class Scores>
+  FAR_DEVICE void make_value_weights(Scores &probabilities, Step step) const {
+    drop(probabilities, step);
+    if constexpr (kHasUnits) {
+      for_each([&](int r, int c) { Layout::set(probabilities, r, c, Layout::get(probabilities, r, c) * unit(r, c)); });
+    }
+  }
+
+  // What turns sums into gradient `which`.
+  FAR_DEVICE float gradient_scale(int which) const {
+    return !work_.sequence.is_sound ? kNan : which == 0 ? args_.softmax_scale : problem().kept_scale * kInverse;
+  }
+
+ private:
   // Zeroes what dropout dropped.
   template <class Scores>
   FAR_DEVICE void drop(Scores &values, Step step) const {
@@ -142,12 +192,6 @@ class Derivatives {
     });
   }
 
-  // What turns sums into gradient `which`.
-  FAR_DEVICE float gradient_scale(int which) const {
-    return which == 0 ? args_.softmax_scale : problem().kept_scale * kInverse;
-  }
-
- private:
   FAR_DEVICE const far_forward_kernel_args &problem() const { return args_.problem; }
 
   template <class Body>
@@ -157,31 +201,50 @@ class Derivatives {
     }
   }
 
-  template <class Scores>
-  FAR_DEVICE void apply_softcap_slope(Scores &capped, Scores &factors) const {
+  FAR_DEVICE static bool is_pivot(float pivot) { return has_options(S::kMode) ? is_huge(pivot) : pivot != 0.0f; }
+  FAR_DEVICE float unit(int r, int c) const { return kHasUnits ? fact(kUnit, r, c) : 1.0f; }
+
+  template <class Scores, class TakeSlope>
+  FAR_DEVICE void find_slopes(Scores &capped, TakeSlope take_slope) const {
     FAR_OPTIONAL_BRANCH();
     const float inverse = fast_reciprocal(problem().softcap);
     for_each([&](int r, int c) {
       const float tangent = Layout::get(capped, r, c) * inverse;
-      Layout::set(factors, r, c, Layout::get(factors, r, c) * (1.0f - tangent * tangent));
+      take_slope(r, c, 1.0f - tangent * tangent);
+    });
+  }
+
+  // A key mask's bias is rounded with the score in the forward pass and after it here, so P may also exceed 1.
+  template <class Scores>
+  FAR_DEVICE void settle_sole_keys(Scores &probabilities, Scores &factors) const {
+    FAR_OPTIONAL_BRANCH();
+    for_each([&](int r, int c) {
+      const float probability = Layout::get(probabilities, r, c);
+      const bool is_sole = is_sole_key<kExponent>(probability);
+      Layout::set(probabilities, r, c, is_sole ? 1 << kExponent : probability);
+      Layout::set(factors, r, c, is_sole && !args_.lse_gradient ? 0.0f : Layout::get(factors, r, c));
     });
   }
 
   FAR_DEVICE void load_facts(u32 output_index) {
     output_index_ = output_index;
     lse_ = all_lse_[output_index];
+    remainder_ = (all_remainders_ ? all_remainders_ : all_lse_)[output_index];
     delta_ = all_deltas_[output_index];
-    if constexpr (has_options(S::kMode))
-      remainder_ = (problem().lse_remainder ? problem().lse_remainder : problem().lse)[output_index];
+    if constexpr (kHasUnits) unit_ = args_.gradient_units[output_index];
   }
 
-  // In the forms that weigh() wants. With a mask, the LSE times log2(e) could overflow.
+  // In the forms that weigh() wants.
   FAR_DEVICE void store_facts() {
     const auto store = [&](Fact which, auto value) { store_as(facts(which) + thread_index() * sizeof(float), value); };
+    const float remainder = all_remainders_ ? remainder_ : 0.0f;
+    const LseParts parts =
+        has_options(S::kMode) ? pivot_at_lse<kExponent>(lse_, remainder) : pivot_if_huge<kExponent>(lse_, remainder);
+    store(kPivot, parts.pivot);
+    store(kRowExponent, parts.exponent);
     store(kDelta, delta_ * kInverse);
-    store(kLse, has_options(S::kMode) ? lse_ : kExponent - lse_ * kLog2e);
+    if constexpr (kHasUnits) store(kUnit, unit_);
     if constexpr (has_options(S::kMode)) {
-      store(kLseRemainder, problem().lse_remainder ? kExponent - remainder_ * kLog2e : kExponent);
       if (problem().dropout_seed) {
         const far_row_seed seed = work_.dropout_seed(output_index_);
         store(kSeedStart, bits_as<float>(seed.start));
@@ -205,11 +268,11 @@ class Derivatives {
   const Work<S> work_;
   char *const memory_;
   Held<float> logit_scale_;
-  Held<float *> all_lse_, all_deltas_;
+  Held<float *> all_lse_, all_deltas_, all_remainders_;
   Held<int> key_heads_, passing_heads_, key_length_;
   int offset_ = 0;
   u32 output_index_ = 0;
-  float lse_ = 0.0f, delta_ = 0.0f, remainder_ = 0.0f;
+  float lse_ = 0.0f, delta_ = 0.0f, remainder_ = 0.0f, unit_ = 1.0f;
 };
 
 }  // namespace far

@@ -29,7 +29,7 @@ typedef struct far_kernel_mask {
 } far_kernel_mask;
 
 /* How each batch entry finds lengths of its own; all pointers are null in a dense problem. See far_forward_args.
- * A packed problem has batch 1 and its totals as lengths, or with a block_table the longest sequence as key_length. */
+ * A packed problem has batch 1 and its totals as lengths, or with a block_table the room in it as key_length. */
 typedef struct far_kernel_sequences {
   const int *query_offsets, *key_offsets;
   const int *key_starts, *key_lengths, *key_batches;
@@ -51,6 +51,7 @@ typedef struct far_forward_kernel_args {
   far_kernel_tensor q, k, v, out;
   float *lse;                /* Null, or [outputs], where outputs = batch * query heads * query_length. */
   float *lse_remainder;      /* Null, or the same. */
+  char *out_remainder;       /* Null, or [outputs, value_head_size] in the output's 16 bits. */
   const float *alibi_slopes; /* Null, or [query heads] per batch entry. */
   long long alibi_batch_stride;
   far_kernel_mask mask;
@@ -90,7 +91,13 @@ typedef struct far_backward_kernel_args {
   far_kernel_tensor gradients[2]; /* Of problem.q, and in the transposed problem of the partner. */
   const float *lse_gradient;      /* Null, or [outputs]. */
   float *deltas;                  /* [outputs]: the output times its gradient, less the LSE's gradient. */
-  int passing_heads;              /* Heads of problem.k for each of problem.q: in the transposed problem, the group. */
+  float *key_centres;             /* Null, or [sequences.count, key_heads, head_size]; see residues.h. */
+
+  /* Only for fp16 on a matrix unit that takes subnormals as zero: [outputs]. The deltas' kernel copies each row of the
+   * output's gradient to its gradients[0], counted in this power of two, and the loops read that copy. */
+  float *gradient_units;
+
+  int passing_heads; /* Heads of problem.k for each of problem.q: in the transposed problem, the group. */
   float softmax_scale;
   int follows; /* This loop is the second of the two. */
 } far_backward_kernel_args;

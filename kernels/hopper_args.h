@@ -27,6 +27,7 @@ typedef struct far_tensor_map {
 typedef struct far_piece {
   int batch, head, token, token_end; /* Of the first row; and where its sequence ends. */
   int position;                      /* The key that a causal mask aligns with that row. */
+  int entry, is_sound;               /* Of its sequence. */
   int key_batch, key_head, first_key;
   int key_begin, key_end;           /* From first_key. With none, the piece still takes one step. */
   int unmasked_begin, unmasked_end; /* Every row sees these keys. */
@@ -56,8 +57,8 @@ typedef struct far_hopper_kernel_args {
   int group_shift;            /* log2(problem.group) */
   int key_head_uses;          /* How many of the problem's key heads are one and the same. */
   int tile_rows, merged_rows; /* The second is less where no tile is full. */
-  int passing_heads, follows; /* These and the deltas are as in far_backward_kernel_args. */
-  const float *deltas;
+  int passing_heads, follows; /* These and the next three are as in far_backward_kernel_args. */
+  const float *lse_gradient, *deltas, *key_centres;
   struct {
     unsigned batch, token;
   } offsets[FAR_MAP_COUNT]; /* The strides of each tensor, along its map's offset axis. */

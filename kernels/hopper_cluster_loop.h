@@ -53,6 +53,7 @@ class ClusterLoop {
       attend(stage(used), key);
       __syncwarp();
     }
+    if (!sequence_.is_sound || (S::kPaged && any_lane(has_bad_page_))) states_[0].sum = states_[1].sum = kNan;
     merge().finish(out_, states_);
   }
 
@@ -120,7 +121,10 @@ class ClusterLoop {
       Row first = {sequence_.key_batch, sequence_.first_key + key, head_.key_head};
       if constexpr (S::kPaged) {
         const u32 block = smaller(lane_key(key), sequence_.keys - 1) / FAR_BLOCK;
-        if (step % FAR_WAVE_SIZE == 0) lane_page_ = pages().page(block);
+        if (step % FAR_WAVE_SIZE == 0) {
+          lane_page_ = pages().page(block);
+          has_bad_page_ |= !pages().is_valid(block);
+        }
         first.batch = __shfl_sync(kWholeWave, lane_page_, step % FAR_WAVE_SIZE);
         first.token = pages().first_token(static_cast<u32>(key) / FAR_BLOCK);
       }
@@ -151,6 +155,7 @@ class ClusterLoop {
   const int wave_, stride_;  // Among the key head's waves; and the keys from one of its steps to the next.
   Sequence sequence_;
   int first_key_, lane_page_ = 0;
+  bool has_bad_page_ = false;
   int first_visible_[Matrix::kLaneRows] = {}, last_visible_[Matrix::kLaneRows] = {};
   Matrix::Block out_[S::kChannelBlocks] = {};
   far_softmax_state states_[Matrix::kLaneRows] = {no_keys_yet(), no_keys_yet()};  // A lane sums its own columns.

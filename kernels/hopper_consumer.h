@@ -126,10 +126,8 @@ class Consumer {
 
   // ---- Results, which leave through the buffer that had the piece's own operand i ----
 
-  template <class Factor>
-  FAR_DEVICE void stage_result(u32 number, int i, Sums &sums, Factor factor_of_row) {
+  FAR_DEVICE void stage_result(u32 number, int i, const Sums &sums) {
     char *rows = own_rows(number, i, wave_);
-    for_each_element(sums, [&](float &sum, int r, int) { sum *= factor_of_row(r); });
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
       Own::write_block(rows, c, Matrix::weight_operand<S::kDtype>(sums[c]));
     }

@@ -150,17 +150,23 @@ class HopperLoop : Consumer<S> {
     States states;
     float factors[Matrix::kLaneRows];
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
-      states[r] = {lane_states[r].max, Matrix::row_sum(lane_states[r].sum)};
+      states[r] = {lane_states[r].max, Matrix::row_sum(piece.is_sound ? lane_states[r].sum : kNan)};
       factors[r] = normaliser(problem, states[r]);
     }
-    if (kStagesOutput && is_whole) Base::stage_result(piece_ - 1, 0, out_, [&](int r) { return factors[r]; });
+    if (is_whole) for_each_element(out_, [&](float &sum, int r, int) { sum *= factors[r]; });
+    if (kStagesOutput && is_whole) Base::stage_result(piece_ - 1, 0, out_);
 
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
       const Row row = row_of(args_, piece, row_index(r));
       const bool exists = row.token < piece.token_end;
       if (is_whole) {
+        const int channels = exists ? problem.value_head_size : 0;
         if constexpr (!kStagesOutput)
-          store_row(row.in(problem.out), r, factors[r], exists ? problem.value_head_size : 0);
+          store_row(row.in(problem.out), r, channels, [](float a, float b) { return pack<S::kDtype>(a, b); });
+        if (problem.out_remainder) {
+          store_row(remainder_row(problem, row.output_index(problem)), r, channels,
+                    [](float a, float b) { return pack_remainders<S::kDtype>(a, b); });
+        }
         if (exists && Matrix::first_column() == 0) store_lse<S::kDtype>(problem, row.output_index(problem), states[r]);
       } else if (exists) {
         store_partial(piece.partial * S::kRows + row_index(r), r, states[r]);
@@ -171,10 +177,10 @@ class HopperLoop : Consumer<S> {
     has_sums_ = false;
   }
 
-  FAR_DEVICE void store_row(char *row, int r, float factor, int channels) {
+  template <class PackPair>
+  FAR_DEVICE void store_row(char *row, int r, int channels, PackPair pack_pair) {
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
-      Matrix::store_row(row + c * FAR_BLOCK * kHalfBytes, out_[c], r, channels - c * FAR_BLOCK,
-                        [&](float a, float b) { return pack<S::kDtype>(a * factor, b * factor); });
+      Matrix::store_row(row + c * FAR_BLOCK * kHalfBytes, out_[c], r, channels - c * FAR_BLOCK, pack_pair);
     }
   }
 

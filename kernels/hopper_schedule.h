@@ -55,6 +55,8 @@ class Schedule {
         .token = first.token,
         .token_end = work.sequence.first_query + work.sequence.queries,
         .position = position,
+        .entry = work.sequence.entry,
+        .is_sound = work.sequence.is_sound,
         .key_batch = work.sequence.key_batch,
         .key_head = static_cast<int>(static_cast<u32>(work.key_head) / args_.key_head_uses),
         .first_key = work.sequence.first_key,

@@ -69,10 +69,13 @@ class Pages {
   }
 
   FAR_DEVICE const int *entry(u32 block) const { return table_ + column(block); }
-  FAR_DEVICE bool is_valid(u32 block) const { return listed_page(block) <= last_page_; }
+  FAR_DEVICE u32 column(u32 block) const { return static_cast<u32>(static_cast<u64>(block) * multiplier_ >> shift_); }
+  FAR_DEVICE bool is_valid(u32 block) const { return is_valid_column(column(block)); }
+  FAR_DEVICE bool is_valid_column(u32 column) const {
+    return static_cast<u32>(load_constant(table_ + column)) <= last_page_;
+  }
 
  private:
-  FAR_DEVICE u32 column(u32 block) const { return static_cast<u32>(static_cast<u64>(block) * multiplier_ >> shift_); }
   FAR_DEVICE u32 listed_page(u32 block) const { return load_constant(entry(block)); }
 
   const int *table_;

@@ -24,9 +24,9 @@ FAR_DEVICE void merge_gradients(const far_backward_kernel_args &args) {
   }
   const Row row = Row::of_output(problem, key);
   if (channel < static_cast<u32>(problem.head_size)) {
-    store_channels<kDtype>(row.in(args.gradients[0]), channel, sums, 1.0f);
+    store_channels<kDtype>(row.in(args.gradients[0]), channel, sums);
   } else {
-    store_channels<kDtype>(row.in(args.gradients[1]), channel - problem.head_size, sums, 1.0f);
+    store_channels<kDtype>(row.in(args.gradients[1]), channel - problem.head_size, sums);
   }
 }
 

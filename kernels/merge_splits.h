@@ -6,15 +6,13 @@
 
 namespace far {
 
-// Writes four channels of an output row, times `factor`.
+// Writes four channels of an output row.
 template <Dtype kDtype>
-FAR_DEVICE void store_channels(char *row, u32 channel, const Vector<float, 4> &out, float factor) {
-  const Vector<float, 4> scaled = {out[0] * factor, out[1] * factor, out[2] * factor, out[3] * factor};
+FAR_DEVICE void store_channels(char *row, u32 channel, const Vector<float, 4> &out) {
   if constexpr (kDtype == Dtype::fp32) {
-    store_as(row + channel * sizeof(float), scaled);
+    store_as(row + channel * sizeof(float), out);
   } else {
-    store_as(row + channel * kHalfBytes,
-             Vector<u32, 2>{pack<kDtype>(scaled[0], scaled[1]), pack<kDtype>(scaled[2], scaled[3])});
+    store_as(row + channel * kHalfBytes, Vector<u32, 2>{pack<kDtype>(out[0], out[1]), pack<kDtype>(out[2], out[3])});
   }
 }
 
@@ -56,8 +54,16 @@ FAR_DEVICE Partial load_partial(const far_forward_kernel_args &args, u32 index, 
 template <Dtype kDtype>
 FAR_DEVICE void store_merged(const far_forward_kernel_args &args, char *row, i64 output, u32 channel,
                              const Partial &merged) {
-  store_channels<kDtype>(row, channel, merged.out, normaliser(args, merged.state));
+  const float factor = normaliser(args, merged.state);
+  Vector<float, FAR_MERGE_CHANNELS> out;
+  FAR_UNROLL for (int c = 0; c < FAR_MERGE_CHANNELS; c++) out[c] = fresh(merged.out[c] * factor);
+  store_channels<kDtype>(row, channel, out);
   if (channel == 0) store_lse<kDtype>(args, output, merged.state);
+  if constexpr (kDtype != Dtype::fp32) {
+    if (!args.out_remainder) return;
+    store_as(remainder_row(args, output) + channel * kHalfBytes,
+             Vector<u32, 2>{pack_remainders<kDtype>(out[0], out[1]), pack_remainders<kDtype>(out[2], out[3])});
+  }
 }
 
 // An item is FAR_MERGE_CHANNELS channels of one row. Its splits are dealt out to merge_slices threads, whose results

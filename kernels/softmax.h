@@ -1,13 +1,20 @@
 // The scalar arithmetic of the online softmax.
 #pragma once
 
-#include "common.h"
+#include "elements.h"
 #include "forward_args.h"
 
 namespace far {
 
-// The maximum starts finite, so that a row whose keys are all masked never computes inf - inf.
-FAR_DEVICE constexpr far_softmax_state no_keys_yet() { return {.max = kLowest, .sum = 0.0f}; }
+// The maximum starts finite, so that a row whose keys are all masked never computes inf - inf. A sum that starts as
+// NaN reaches the row's output and LSE through every merge.
+FAR_DEVICE constexpr far_softmax_state no_keys_yet(bool is_sound = true) {
+  return {.max = kLowest, .sum = is_sound ? 0.0f : kNan};
+}
+
+// Rounded on its own, as in the kernels with options: no compiler fuses this into a following sum. So all kernels agree
+// on the last bit of a huge score.
+FAR_DEVICE float scaled_score(float score, float logit_scale) { return __builtin_fmaf(score, logit_scale, 0.0f); }
 
 // Subtracts before it scales: folding the maximum into one multiply-add would leave the largest weight infinite or
 // zero at scores near 1e10.
@@ -29,19 +36,13 @@ FAR_DEVICE float key_weight(float score, float max, float logit_scale) {
   }
 }
 
-// The same in the backward pass, for dV. dP - delta is as much smaller, so dS is not scaled.
-template <Dtype kDtype, bool kTransposed>
-constexpr int kProbabilityExponent = kTransposed && kDtype == Dtype::fp16 ? 15 : 0;
-
-// With huge scores, rounding could take a probability far above 1.
-template <int kExponent>
-FAR_DEVICE float probability(float exponent) {
-  return fast_exp2(__builtin_fminf(exponent, kExponent));
-}
-
 // A row with no keys gives zeros, and an LSE of +inf.
 FAR_DEVICE float normaliser(const far_forward_kernel_args &args, far_softmax_state state) {
   return state.sum == 0.0f ? 0.0f : args.kept_scale * fast_reciprocal(state.sum);
+}
+
+FAR_DEVICE char *remainder_row(const far_forward_kernel_args &args, i64 output_index) {
+  return args.out_remainder + output_index * args.value_head_size * kHalfBytes;
 }
 
 template <Dtype kDtype>
@@ -49,7 +50,7 @@ FAR_DEVICE void store_lse(const far_forward_kernel_args &args, i64 output_index,
   if (!args.lse) return;
   const float log_sum = fast_log2(state.sum / (1 << kWeightExponent<kDtype>)) * kLn2;
   const float lse = __builtin_fmaf(state.max, args.logit_scale, log_sum);
-  const float remainder = __builtin_fmaf(state.max, args.logit_scale, -lse) + log_sum;
+  const float remainder = scaled_score(state.max, args.logit_scale) - lse + log_sum;
   args.lse[output_index] = state.sum == 0.0f ? kInfinity : lse;
   if (args.lse_remainder) args.lse_remainder[output_index] = state.sum == 0.0f ? 0.0f : remainder;
 }

@@ -172,7 +172,8 @@ typedef struct far_alternatives {
    FAR_OVERLAID(FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, transposed),      \
                 FAR_NVIDIA_ROWS(2 * FAR_BACKWARD_ROWS(tile), head_size), (tile).resident))
 
-/* The own and the passing rows in whole panels, then a float or two for each passing one, the barriers and the pieces.
+/* The own and the passing rows in whole panels, then one float or three for each passing one, the barriers and the
+ * pieces.
  */
 #define FAR_PANELS_BYTES(rows, channels) \
   ((rows) * 2 * FAR_PANEL_CHANNELS * (((channels) + FAR_PANEL_CHANNELS - 1) / FAR_PANEL_CHANNELS))
@@ -180,7 +181,7 @@ typedef struct far_alternatives {
   (FAR_PANELS_BYTES(                                                                                                 \
        (own_operands) * (tile).own_buffers * (tile).consumers * FAR_CONSUMER_ROWS + 2 * (tile).stages * (tile).keys, \
        head_size) +                                                                                                  \
-   4 * (own_operands) * (tile).stages * (tile).keys + 1024)
+   4 * (2 * (own_operands) - 1) * (tile).stages * (tile).keys + 768)
 
 /* The buffers and Q; then 32 bytes for each four channels that arrive, and a barrier. */
 #define FAR_CLUSTER_SHARED_BYTES(tile)                                                     \

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "derivatives.h"
+#include "residues.h"
 #include "vector_products.h"
 #include "vector_scores.h"
 
@@ -14,6 +15,9 @@ struct ThreadLayout {
   static constexpr int kRows = S::kThreadRows, kColumns = S::kThreadKeys;
 
   FAR_DEVICE static int row_index(int r) { return S::row_index(r); }
+  FAR_DEVICE static float row_sum(float value) {
+    return sum_over_lanes<S::kLaneStride, S::kLaneStride * S::kRowLanes>(value);
+  }
   FAR_DEVICE static int first_column() { return S::KeyColumns::first(S::row_lane()); }
   FAR_DEVICE static constexpr int column(int c) { return S::KeyColumns::further(c); }
   FAR_DEVICE static float get(const Scores &scores, int r, int c) { return scores[r][c]; }
@@ -50,16 +54,19 @@ class VectorBackwardLoop {
                       [&] { products_.fetch_value_slab(passing(kGradients - 1, step)); });
 
       derivatives_.subtract_deltas(differences, step);
-      derivatives_.weigh(thread_, differences, step);
+      derivatives_.weigh(thread_, differences, step, derivatives_.needs_care());
 
       if constexpr (S::kTransposed) {
-        derivatives_.drop(thread_.scores, step);
+        derivatives_.make_value_weights(thread_.scores, step);
         products_.accumulate(sums_[1], thread_.scores, passing(1, step),
                              [&] { products_.fetch_value_slab(passing(0, step)); });
+      } else {
+        residues_.add(differences);
       }
       const Step next = steps.has(steps.after(step)) ? steps.after(step) : step;  // After the last step, in vain.
       products_.accumulate(sums_[0], differences, passing(0, step), [&] { fetch(next); });
     }
+    if constexpr (!S::kTransposed) subtract_residues();
     FAR_UNROLL for (int which = 0; which < kGradients; which++) store(which);
   }
 
@@ -74,6 +81,21 @@ class VectorBackwardLoop {
   FAR_DEVICE void fetch(Step step) {
     derivatives_.fetch(step);
     products_.fetch_score_slab(own_[0], passing(0, step));
+  }
+
+  // There are no registers for a softcap's slopes. Only fp16 rounds its weights here, so delta is close without them.
+  FAR_DEVICE void subtract_residues() {
+    if (!args_.key_centres || derivatives_.is_capped()) return;
+    using Channels = S::ChannelColumns;
+    static_assert(S::kChannelRun % 2 == 0);
+    float excess[S::kThreadRows];
+    thread_.for_each_row([&](int r) { excess[r] = residues_.excess(args_, work_, r); });
+    FAR_UNROLL for (int c = 0; c < S::kThreadChannels; c += 2) {
+      const int channel = Channels::first(S::row_lane()) + Channels::further(c);
+      const Vector<float, 2> pair = centre_pair(residues_.centre(args_, work_), channel, channels(0));
+      thread_.for_each_row(
+          [&](int r) { FAR_UNROLL for (int i = 0; i < 2; i++) sums_[0][r][c + i] -= excess[r] * pair[i]; });
+    }
   }
 
   FAR_DEVICE void store(int which) {
@@ -101,6 +123,7 @@ class VectorBackwardLoop {
   const Work<S> work_;
   ThreadScores<S> thread_;
   Arithmetic derivatives_;
+  Residues<S, ThreadLayout<S>> residues_;
   Products products_;
   const Products::OwnRows own_[2];
   Products::Sums sums_[kGradients] = {};

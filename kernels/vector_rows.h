@@ -17,7 +17,7 @@ class ThreadRows : public ThreadScores<S> {
 
   FAR_DEVICE ThreadRows(const far_forward_kernel_args &args, const Work<S> &work, RowOptions *options)
       : Base(args, work, options) {
-    for_each_row([&](int r) { states_[r] = no_keys_yet(); });
+    for_each_row([&](int r) { states_[r] = no_keys_yet(work.sequence.is_sound); });
   }
 
   // Turns the scores into weights. A thread sums only its own keys.
@@ -67,7 +67,7 @@ class ThreadRows : public ThreadScores<S> {
       const bool stores_state = S::row_lane() == 0;
       const int channels = args_.value_head_size;
       if (args_.splits == 1) {
-        store_thread_row<S, S::kDtype>(row.in(args_.out), channels, out[r], normaliser(args_, state));
+        store_output(out[r], row, normaliser(args_, state));
         if (stores_state) store_lse<S::kDtype>(args_, row.output_index(args_), state);
       } else {
         const i64 partial = row.output_index(args_) * args_.splits + work_.split;
@@ -78,6 +78,16 @@ class ThreadRows : public ThreadScores<S> {
   }
 
  private:
+  FAR_DEVICE void store_output(float (&sums)[S::kThreadChannels], Row row, float factor) const {
+    FAR_UNROLL for (int c = 0; c < S::kThreadChannels; c++) sums[c] = fresh(sums[c] * factor);
+    store_thread_row<S, S::kDtype>(row.in(args_.out), args_.value_head_size, sums, 1.0f);
+    if constexpr (S::kDtype != Dtype::fp32) {
+      if (!args_.out_remainder) return;
+      FAR_UNROLL for (int c = 0; c < S::kThreadChannels; c++) sums[c] = remainders<S::kDtype>(sums[c], 0.0f)[0];
+      store_thread_row<S, S::kDtype>(remainder_row(args_, row.output_index(args_)), args_.value_head_size, sums, 1.0f);
+    }
+  }
+
   template <class Combine>
   FAR_DEVICE static void across_row_lanes(float (&values)[S::kThreadRows], Combine combine) {
     FAR_UNROLL for (int lanes = 1; lanes < S::kRowLanes; lanes *= 2) {

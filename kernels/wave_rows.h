@@ -21,7 +21,7 @@ class WaveRows : public WaveScores<S> {
 
   FAR_DEVICE WaveRows(const far_forward_kernel_args &args, const Work<S> &work)
       : Base(args, work), logit_scale_(args.logit_scale) {
-    for_each_row([&](int q, int r) { states[q][r] = no_keys_yet(); });
+    for_each_row([&](int q, int r) { states[q][r] = no_keys_yet(work.sequence.is_sound); });
   }
 
   // Over the running maximum and this lane's scores.
@@ -78,7 +78,7 @@ class WaveRows : public WaveScores<S> {
       const bool stores_state = channels > 0 && S::first_channel(0) + Matrix::first_column() == 0;
       const Row row = work_.row(index);
       if (args_.splits == 1) {
-        store_output(q, r, row.in(args_.out), channels);
+        store_output(q, r, row, channels);
         if (stores_state) store_lse<S::kDtype>(args_, row.output_index(args_), states[q][r]);
       } else {
         const i64 partial = row.output_index(args_) * args_.splits + work_.split;
@@ -117,13 +117,23 @@ class WaveRows : public WaveScores<S> {
     }
   }
 
-  FAR_DEVICE void store_output(int q, int r, char *destination, int channels) {
+  FAR_DEVICE void store_output(int q, int r, Row row, int channels) {
     const float factor = normaliser(args_, states[q][r]);
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
-      const int channel = S::first_channel(c);
-      Matrix::store_row(destination + channel * kHalfBytes, out[q][c], r, channels - channel,
-                        [&](float a, float b) { return pack<S::kDtype>(a * factor, b * factor); });
+      FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
+        if (Matrix::lane_row(e) == r) out[q][c][e] = fresh(out[q][c][e] * factor);
+      }
     }
+    const auto store_blocks = [&](char *destination, auto pack_pair) {
+      FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
+        const int channel = S::first_channel(c);
+        Matrix::store_row(destination + channel * kHalfBytes, out[q][c], r, channels - channel, pack_pair);
+      }
+    };
+    store_blocks(row.in(args_.out), [](float a, float b) { return pack<S::kDtype>(a, b); });
+    if (!args_.out_remainder) return;
+    store_blocks(remainder_row(args_, row.output_index(args_)),
+                 [](float a, float b) { return pack_remainders<S::kDtype>(a, b); });
   }
 
   FAR_DEVICE void store_partial(int q, int r, float *destination, int channels) {

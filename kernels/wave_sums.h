@@ -1,16 +1,29 @@
 // One wave's sums for a gradient.
 #pragma once
 
+#include "residues.h"
 #include "wave_scores.h"
 
 namespace far {
+
+template <int kCount>
+FAR_DEVICE void subtract_centre(Matrix::Block (&blocks)[kCount], int r, float times, const float *centre,
+                                int first_channel, int head_size) {
+  const int lane_channel = fresh(first_channel + Matrix::first_column());
+  FAR_UNROLL for (int c = 0; c < kCount; c++) {
+    FAR_UNROLL for (int e = 0; e < kLaneElements; e += 2) {
+      if (Matrix::lane_row(e) != r) continue;
+      const Vector<float, 2> pair = centre_pair(centre, lane_channel + c * FAR_BLOCK + Matrix::column(e), head_size);
+      FAR_UNROLL for (int i = 0; i < 2; i++) blocks[c][e + i] -= times * pair[i];
+    }
+  }
+}
 
 // In fp16, dS is often subnormal. Where the matrix unit would take it as zero, each row counts in a unit of its own: a
 // power of two that keeps its largest weight so far near the top of fp16's range.
 template <class S>
 class WaveSums {
-  static constexpr bool kHasUnits = kFlushesSubnormals && S::kDtype == Dtype::fp16;
-  static constexpr u32 kExponentBits = 0x7f800000, kTwoTo127 = 0x7f000000;
+  static constexpr bool kHasUnits = kCountsInUnits<S::kDtype>;
 
  public:
   Matrix::Block blocks[S::kQueryBlocks][S::kSumBlocks] = {};
@@ -30,14 +43,19 @@ class WaveSums {
           largest = fast_max(largest, __builtin_fabsf(weight));
           return weight;
         });
-        const float wanted = bits_as<float>(bits_as<u32>(Matrix::row_max(largest) * 0x1p-14f) & kExponentBits);
-        const float unit = fast_max(units_[q][r], wanted);
-        const float inverse = bits_as<float>(kTwoTo127 - bits_as<u32>(unit));
+        const float unit = fast_max(units_[q][r], fp16_unit(Matrix::row_max(largest)));
+        const float inverse = inverse_of_unit(unit);
         update_row(blocks[q], r, [shrink = units_[q][r] * inverse](float sum) { return sum * shrink; });
         update_row(weights[q], r, [&](float weight) { return weight * inverse; });
         units_[q][r] = unit;
       });
     }
+  }
+
+  // Takes `times` a centre from a row whose first block starts at `first_channel`.
+  FAR_DEVICE void subtract(int q, int r, float times, const float *centre, int first_channel, int head_size) {
+    subtract_centre(blocks[q], r, kHasUnits ? times * inverse_of_unit(units_[q][r]) : times, centre, first_channel,
+                    head_size);
   }
 
  private:

@@ -72,6 +72,7 @@ class Work {
     const int share = divide_up(divide_up(end - begin, S::kKeys), args.splits) * S::kKeys;
     key_begin = uniform(begin + split * share);
     key_end = uniform(smaller(key_begin + share, end));
+    if constexpr (S::kMode == Mode::paged) sequence.is_sound &= has_valid_pages();
   }
 
   // Field by field: LLVM may keep a block copy, which has a pointer among its integers, in scratch.
@@ -151,15 +152,29 @@ class Work {
 
     const u32 rank = splits_together ? piece / args_.splits : piece % row_tiles;
     u32 tile = uniform(S::kTransposed ? rank : row_tiles - 1 - rank);
-    Sequence found = {batch, 0, args_.query_length, batch, 0, args_.key_length};
+    Sequence found = {batch, 0, args_.query_length, batch, 0, args_.key_length, true};
     if constexpr (S::kMode != Mode::key_mask) {  // A mask excludes lengths of their own.
       found = args_.sequences.query_offsets ? packed_sequence<S::kRows>(args_, tile) : batched_sequence(args_, batch);
     }
-    sequence = {uniform(found.entry),     uniform(found.first_query), uniform(found.queries),
-                uniform(found.key_batch), uniform(found.first_key),   uniform(found.keys)};
+    sequence = {uniform(found.entry),        uniform(found.first_query), uniform(found.queries),
+                uniform(found.key_batch),    uniform(found.first_key),   uniform(found.keys),
+                uniform(found.is_sound) != 0};
     last_row_ = sequence.queries * args_.group - 1;
     first_row_ = uniform(smaller<u32>(tile, divide_up(last_row_ + 1, S::kRows)) * S::kRows);
     position_shift_ = sequence.keys - sequence.queries - sequence.first_query;
+  }
+
+  // The splits share out the pages that any of the sequence's rows sees. A server may have freed those before them.
+  FAR_DEVICE bool has_valid_pages() const {
+    const Pages pages(args_.sequences, sequence.entry);
+    const int first = pages.column(first_visible(sequence.keys - sequence.queries) / FAR_BLOCK);
+    const int end = sequence.keys > 0 ? pages.column((sequence.keys - 1) / FAR_BLOCK) + 1 : 0;
+    bool has_bad_page = false;
+    _Pragma("unroll 4") for (int column = first + split * FAR_WAVE_SIZE + static_cast<int>(lane_index()); column < end;
+                             column += args_.splits * FAR_WAVE_SIZE) {
+      has_bad_page |= !pages.is_valid_column(column);
+    }
+    return !any_lane(has_bad_page);
   }
 
   const far_forward_kernel_args &args_;

@@ -271,7 +271,7 @@ class Device:
         return (out[0], lse[0]) if "cu_seqlens_q" in options else (out, lse)
 
     def gradients(self, memory, tensors, options, out_gradient, lse_gradient=None):
-        """Run both passes, and return (dq, dk, dv). They keep both remainders, but for one that is None in `options`."""
+        """Run both passes, and return (dq, dk, dv). They keep each remainder that `options` does not make None."""
         options = _with_defaults(tensors[0], options)
         q, k, v, out_gradient = map(in_aligned_chunks, _with_batch_axis(*tensors, out_gradient))
         rows = (len(q), q.shape[2], q.shape[1])

@@ -44,13 +44,21 @@ def forward_of(case):
     return forward_of(case.case) if isinstance(case, Gradients | Tiled) else case
 
 
+@dataclasses.dataclass(frozen=True)
 class _FaintCase(cases.Case):
+    faintness: float = 0.01
+
     def result_gradients(self, dtype, device="cpu"):
-        return super().result_gradients(dtype, device)[0] * 0.01, None
+        return super().result_gradients(dtype, device)[0] * self.faintness, None
 
 
-# In fp16, most of its dS is subnormal.
+# In fp16, most of its dS is subnormal. In the others, so is part or all of the output's gradient.
 FAINT_GRADIENTS = Gradients(_FaintCase("faint", 40, 1024, 32))
+SUBNORMAL_GRADIENTS = (
+    Gradients(_FaintCase("partly-subnormal", 70, 20, 32, heads=4, key_heads=2, faintness=1e-4)),
+    Gradients(_FaintCase("subnormal", 70, 20, 24, batch=2, layout="sliced", dropout_p=0.17, faintness=1e-5)),
+    Gradients(_FaintCase("subnormal-pairs", 40, 20, 256, faintness=1e-5), splits=2),
+)
 
 
 def _gradients(*dense, packed, splits=0):

@@ -50,7 +50,7 @@ def attention(
 ):
     """Return (out, lse), computed in the inputs' dtype with the scale on k, as FlashAttention's tests do.
 
-    For one sequence of many, `rows` holds its indices into the whole LSE, and `most_keys` is the most that any can have.
+    For one sequence of many, `rows` holds its indices into the whole LSE, and `most_keys` is the room for one.
     """
     batch, queries, heads, head_size = q.shape
     keys = k.shape[1]

@@ -8,7 +8,7 @@ import torch_api
 from cases import Case
 from sequence_cases import CacheCase, PackedCase
 
-from flash_attn_rocm import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from flash_attn_rocm import flash_attn_varlen_func, flash_attn_with_kvcache
 
 each_isa = pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
 

@@ -138,6 +138,17 @@ def test_small_weights_survive_gfx90a(hip, case):
         c_api_cases.run_and_check(device, Mirror(hip), case, "fp16")
 
 
+@pytest.mark.parametrize("case", c_api_cases.SUBNORMAL_GRADIENTS, ids=str)
+def test_subnormal_output_gradients_survive_gfx90a(hip, case):
+    """The usual rules allow errors of this size, so the measure is what rounding the exact gradients costs."""
+    with hip.open_target("gfx90a") as device:
+        gradients = c_api_cases.run(device, Mirror(hip), case, "fp16")
+    seeds = case.case.result_gradients(torch.float16)
+    expected = case.case.expect(reference.ExpectedGradients, torch.float16, "cpu", *seeds)
+    for gradient, exact in zip(gradients, expected.exact, strict=True):
+        assert (gradient - exact).norm() <= 2 * (exact.half() - exact).norm()
+
+
 _ORDERED = (
     *(NAMED[name] for name in ("mask-keys-per-head", "split-decode-many", "paged-chunk-general")),
     Gradients(Case("order-plain", 35, 139, 32, heads=4, key_heads=1, causal=True)),

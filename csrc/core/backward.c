@@ -33,7 +33,7 @@ static far_status backward_on_gpu(far_device *device, const far_backward_args *a
   bool keys_first = plan.queries.kernel_args.follows;
   far_hopper_backward_plan hopper;
   if (far_suits_hopper_backward(device->family, args)) {
-    far_plan_hopper_backward(device->family, device->multiprocessors, args, &hopper);
+    far_plan_hopper_backward(device->family, device->multiprocessors, args, &plan.deltas.kernel_args, &hopper);
     FAR_TRY(far_stage_hopper_pass(device, &hopper.queries, &queries, error));
     FAR_TRY(far_stage_hopper_pass(device, &hopper.keys, &keys, error));
     keys_first = hopper.queries.kernel_args.follows;
@@ -41,7 +41,7 @@ static far_status backward_on_gpu(far_device *device, const far_backward_args *a
     plan.merge_grid = (far_grid){0};
   }
   const far_stage stages[] = {
-      {FAR_DELTAS, plan.delta_grid, &plan.queries.kernel_args.problem},
+      {plan.deltas.entry, plan.deltas.grid, &plan.deltas.kernel_args.problem},
       keys_first ? keys : queries,
       keys_first ? queries : keys,
       {FAR_MERGE, plan.merge_grid, &plan.keys.kernel_args.problem},

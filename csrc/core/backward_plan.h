@@ -12,8 +12,7 @@ typedef struct far_backward_pass {
 
 typedef struct far_backward_plan {
   far_variant variant;
-  far_grid delta_grid; /* Its kernel takes the arguments of `queries`. */
-  far_backward_pass queries, keys;
+  far_backward_pass deltas, queries, keys;
   far_grid merge_grid; /* Empty unless `keys` is split, whose arguments its kernel takes. */
 } far_backward_plan;
 
@@ -28,7 +27,8 @@ static inline bool far_keys_go_first(uint32_t query_tiles, uint32_t key_tiles) {
 
 far_backward_plan far_plan_backward(const far_family *family, int multiprocessors, const far_backward_args *args);
 
-/* The deltas, and the partial gradients of any plan of these sizes, whatever the strides and score options. */
+/* What the deltas' kernel writes, and the partial gradients of any plan of these sizes, whatever the strides and score
+ * options. */
 size_t far_plan_backward_workspace(const far_family *family, int multiprocessors, const far_backward_args *args);
 
 #endif

@@ -28,13 +28,11 @@ static const far_family rdna4 = {RDNA,
                                  .matrix_gflops = 1250,
                                  .vector_gflops = 180};
 static const far_family gcn = {GCN, .vector_gflops = 45};
-static const far_family cdna = {GCN,
-                                .tiles = far_cdna_tiles,
-                                .wide_tiles = far_cdna_wide_tiles,
-                                .backward_tiles = far_cdna_backward_tiles,
-                                .alternatives = &far_cdna_alternatives,
-                                .matrix_gflops = 400,
-                                .vector_gflops = 50};
+#define CDNA                                                                                                  \
+  GCN, .tiles = far_cdna_tiles, .wide_tiles = far_cdna_wide_tiles, .backward_tiles = far_cdna_backward_tiles, \
+      .alternatives = &far_cdna_alternatives, .matrix_gflops = 400, .vector_gflops = 50
+static const far_family cdna2 = {CDNA, .flushes_subnormals = true};
+static const far_family cdna = {CDNA};
 
 /* Residency and cache share were measured on Hopper. */
 #define NVIDIA                                                                                                \
@@ -60,7 +58,7 @@ const far_family *far_family_of(const char *target) {
     const char *prefix;
     const far_family *family;
   } prefixes[] = {
-      {"gfx906", &gcn},   {"gfx908", &gcn},   {"gfx90a", &cdna},  {"gfx942", &cdna},  {"gfx950", &cdna},
+      {"gfx906", &gcn},   {"gfx908", &gcn},   {"gfx90a", &cdna2}, {"gfx942", &cdna},  {"gfx950", &cdna},
       {"gfx101", &rdna1}, {"gfx103", &rdna2}, {"gfx110", &rdna3}, {"gfx115", &rdna3}, {"gfx120", &rdna4},
       {"sm_8", &nvidia},  {"sm_90", &hopper}, {"sm_1", &nvidia},
   };

@@ -16,7 +16,8 @@ typedef struct far_family {
   const far_backward_tile_set *backward_tiles;
   const far_alternatives *alternatives;
 
-  bool is_hopper; /* It has loops of its own, and can start a kernel before the one ahead of it has ended. */
+  bool flushes_subnormals; /* Its matrix unit takes them as zero, so the backward pass scales an fp16 gradient first. */
+  bool is_hopper;          /* It has loops of its own, and can start a kernel before the one ahead of it has ended. */
 
   int resident_waves;        /* How many waves fill one multiprocessor: of a large tile, */
   int resident_decode_waves; /* and of a decode tile. */

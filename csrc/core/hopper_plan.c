@@ -251,13 +251,12 @@ static void plan_gradients(far_hopper_pass *pass, const far_family *family, int 
       args->query_offsets || args->window_left != FAR_UNLIMITED_WINDOW || args->window_right != FAR_UNLIMITED_WINDOW;
   const int64_t workgroups = far_smaller(tiles, uneven ? MOST_WORKGROUPS : multiprocessors);
   pass->kernel_args.schedule = (far_schedule){.workgroups = (unsigned)workgroups, .whole_tiles = (unsigned)tiles};
-  pass->kernel_args.deltas = args->workspace;
   pass->entry = entry;
   pass->grid = far_plan_items(workgroups, 1, geometry);
 }
 
 void far_plan_hopper_backward(const far_family *family, int multiprocessors, const far_backward_args *args,
-                              far_hopper_backward_plan *plan) {
+                              const far_backward_kernel_args *deltas, far_hopper_backward_plan *plan) {
   const far_forward_args *queries = args->forward, keys = far_transposed(args);
   *plan = (far_hopper_backward_plan){.variant = far_choose_hopper_backward_variant(queries)};
   plan_gradients(&plan->queries, family, multiprocessors, &plan->variant, FAR_QUERIES_PLAIN, queries, 1,
@@ -267,6 +266,9 @@ void far_plan_hopper_backward(const far_family *family, int multiprocessors, con
                  (const far_tensor *[FAR_MAP_COUNT]){&keys.q, &keys.k, &keys.v, &args->k_gradient, &queries->v,
                                                      &args->v_gradient});
   far_hopper_kernel_args *dq = &plan->queries.kernel_args, *dk = &plan->keys.kernel_args;
+  dq->lse_gradient = dk->lse_gradient = deltas->lse_gradient;
+  dq->deltas = dk->deltas = deltas->deltas;
+  dq->key_centres = deltas->key_centres;
   dq->follows = far_keys_go_first(dq->schedule.whole_tiles, dk->schedule.whole_tiles);
   dk->follows = !dq->follows;
 }

@@ -34,7 +34,8 @@ typedef struct far_hopper_backward_plan {
 } far_hopper_backward_plan;
 
 bool far_suits_hopper_backward(const far_family *family, const far_backward_args *args);
+/* `deltas` are the arguments of the kernel that runs first, which is the shared plan's. */
 void far_plan_hopper_backward(const far_family *family, int multiprocessors, const far_backward_args *args,
-                              far_hopper_backward_plan *plan);
+                              const far_backward_kernel_args *deltas, far_hopper_backward_plan *plan);
 
 #endif

@@ -64,6 +64,7 @@ far_forward_kernel_args far_describe_problem(const far_forward_args *args, bool 
       .out = far_describe_tensor(&args->out, args->dtype),
       .lse = args->lse,
       .lse_remainder = args->lse_remainder,
+      .out_remainder = args->out_remainder,
       .alibi_slopes = args->alibi_slopes,
       .alibi_batch_stride = args->alibi_batch_stride,
       .mask = describe_mask(&args->mask),

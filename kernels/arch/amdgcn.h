@@ -91,6 +91,8 @@ FAR_DEVICE float from_lane_xor(float value, u32 lanes) {
       __builtin_amdgcn_ds_bpermute(static_cast<int>((lane_index() ^ lanes) * 4), bits_as<int>(value)));
 }
 
+FAR_DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
+
 // The workgroup's LDS. It is sized here, in the code object; only NVIDIA's launches request any.
 template <int kBytes, int>
 FAR_DEVICE char *shared_memory() {
@@ -145,7 +147,7 @@ FAR_DEVICE u32 pack(float first, float second) {
 
 // Like pack(), in fewer instructions. Only gfx950 converts a pair at once.
 // fp16: a multiplication rounds straight into either half of a word, so the halves need not be joined.
-// bf16: ties round up. That may lose a NaN, but the row's sum keeps it.
+// bf16: ties round up. That would lose a NaN whose payload is all ones, but AMD's arithmetic makes no such NaN.
 template <Dtype kDtype>
 FAR_DEVICE u32 pack_weights(float first, float second) {
   if constexpr (kDtype == Dtype::fp16) {

@@ -16,7 +16,9 @@
 namespace far {
 
 template <class T, int kCount>
-struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+struct alignas(kCount == 3               ? sizeof(T)
+               : sizeof(T) * kCount < 16 ? sizeof(T) * kCount
+                                         : 16) Vector {
   T elements[kCount];
   FAR_DEVICE T &operator[](int index) { return elements[index]; }
   FAR_DEVICE const T &operator[](int index) const { return elements[index]; }
@@ -66,9 +68,11 @@ constexpr bool kPairsLanes = true;
 template <class T>
 using Held = const T &;
 
+FAR_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWave, condition); }
+
 // Weights may grow by 2^kHeadroom before a row's running maximum follows; their relative precision is the same.
 constexpr int kHeadroom = 3;
-FAR_DEVICE bool should_rescale(bool outgrown) { return __any_sync(kWholeWave, outgrown); }
+FAR_DEVICE bool should_rescale(bool outgrown) { return any_lane(outgrown); }
 
 constexpr bool kFlushesSubnormals = false;
 

@@ -83,6 +83,7 @@ FAR_DEVICE Results<SIM_CDNA> mfma(const Operand<SIM_CDNA, Element> &a, const Ope
 #define __builtin_amdgcn_workitem_id_x sim_thread
 #define __builtin_amdgcn_s_barrier sim_barrier
 #define __builtin_amdgcn_readfirstlane sim_first_lane
+#define __builtin_amdgcn_ballot_w64 sim_ballot
 #define __builtin_amdgcn_permlanex16 sim::permlanex16
 #define __builtin_amdgcn_ds_bpermute sim::bpermute
 #define __builtin_amdgcn_perm sim::perm

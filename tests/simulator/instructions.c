@@ -29,6 +29,18 @@ int sim_first_lane(int value) {
   return first;
 }
 
+static void ballot_wave(void *const lanes[]) {
+  unsigned long long votes = 0;
+  for (unsigned lane = 0; lane < sim_lanes(); lane++) votes |= *(const unsigned long long *)lanes[lane] << lane;
+  for (unsigned lane = 0; lane < sim_lanes(); lane++) *(unsigned long long *)lanes[lane] = votes;
+}
+
+unsigned long long sim_ballot(int condition) {
+  unsigned long long vote = condition != 0;
+  sim_execute(ballot_wave, &vote);
+  return vote;
+}
+
 static float from_bits(uint32_t bits) {
   float value;
   memcpy(&value, &bits, sizeof value);

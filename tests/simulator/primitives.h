@@ -15,6 +15,7 @@ unsigned sim_lanes(void); /* Of a wave on this GPU, whatever the kernel believes
 void sim_barrier(void);
 unsigned sim_shuffle(unsigned value, unsigned source_lane);
 int sim_first_lane(int value);
+unsigned long long sim_ballot(int condition);
 void sim_multiply_add(sim_family family, int bf16, const void *a, const void *b, float *sum);
 
 unsigned short sim_round_to_fp16(float value);

@@ -128,8 +128,10 @@ call draw_call(bool on_gpu) {
   args->mask.dtype = (int32_t)PICK(FAR_BOOL, FAR_FLOAT32, args->dtype);
   args->lse = drawn.pass == BACKWARD || one_in(2) ? WANTED : NULL;
   args->lse_remainder = one_in(2) ? args->lse : NULL;
+  args->out_remainder = args->dtype != FAR_FLOAT32 && one_in(2) ? WANTED : NULL;
   drawn.backward.lse_gradient = one_in(2) ? WANTED : NULL;
   drawn.backward.splits = draw_splits();
+  drawn.backward.has_all_keys = one_in(2);
   if (args->head_size > 1 && one_in(2)) {
     drawn.append.rotary_cos = drawn.append.rotary_sin = WANTED;
     drawn.append.rotary_positions = LEAST(args->key_length + MOST(args->query_length, 1), FAR_MAX_EXTENT);

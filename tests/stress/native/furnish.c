@@ -117,6 +117,7 @@ static void furnish_forward(far_forward_args *args) {
   provide_tensor(&args->out, far_query_extents(args), value_head_size(args), args->dtype, true);
   args->lse = provide_numbers(args->lse, lse_bytes(args), true);
   args->lse_remainder = provide_numbers(args->lse_remainder, lse_bytes(args), true);
+  args->out_remainder = provide_numbers(args->out_remainder, lse_bytes(args) * (double)value_head_size(args) / 2, true);
 
   far_mask *mask = &args->mask;
   const double biases = span((int64_t[]){args->batch, args->query_heads, args->query_length, args->key_length},
