@@ -156,6 +156,14 @@ def test_the_module_compiles_without_graph_breaks():
     torch.testing.assert_close(*((out, *torch.autograd.grad(out.sin().sum(), qkv)) for out in results))
 
 
+def test_a_leaf_is_overwritten_under_compile_too():
+    leaf, (cos, sin) = torch.randn(1, 5, 2, 8, requires_grad=True), tables(5)
+    answer = rotate(leaf.clone(), cos, sin, False)
+    result = torch.compile(rotary.apply_rotary_emb, backend="aot_eager")(leaf, cos, sin, inplace=True)
+    torch.testing.assert_close((result, leaf), (answer, answer))
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), leaf) for out in (result, answer)))
+
+
 @each_pairing
 def test_the_module_agrees_with_the_cache(interleaved):
     module, qkv = rotary.RotaryEmbedding(8, interleaved=interleaved), torch.randn(2, 3, 3, 2, 16)

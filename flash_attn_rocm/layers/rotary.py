@@ -112,11 +112,12 @@ def _overwrite(x: torch.Tensor, *parts: tuple[int | slice, torch.Tensor]) -> tor
             target[:, :, index] = values
         return target
 
-    try:
-        return write(x)
-    except RuntimeError:
-        if not x.requires_grad:
-            raise
+    if not (x.is_leaf and x.requires_grad):  # A compiler could not catch the error.
+        try:
+            return write(x)
+        except RuntimeError:
+            if not x.requires_grad:
+                raise
     # Autograd forbids changing a leaf, or a view from `unbind`. FlashAttention does so behind its back, and callers
     # rely on that. The gradient then flows through the result alone.
     result = write(x.clone())
@@ -207,10 +208,10 @@ class RotaryEmbedding(torch.nn.Module):
         return (self._fractions(device) + 0.4) / 1.4
 
     def _update_cos_sin_cache(
-        self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype = torch.float32
+        self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
     ) -> None:
         """Make the tables cover `seqlen` positions. The angles are fp32 even if the module's buffers were cast."""
-        have, device = self._cos_cached, torch.device(device or self.inv_freq.device)
+        have, device, dtype = self._cos_cached, torch.device(device or self.inv_freq.device), dtype or torch.float32
         if seqlen > self._seq_len_cached or have.device != device or have.dtype != dtype:
             with torch.inference_mode(False):  # Autograd may have to save them later.
                 self._compute_tables(seqlen, device, dtype)

@@ -43,16 +43,22 @@ def run(site, *commands):
 
 def test_the_names_are_ours(site):
     script = """if True:
-        import importlib.metadata, sys, flash_attn_rocm
+        import importlib, os, sys, flash_attn_rocm
         assert "flash_attn" not in sys.modules  # The main package never takes that name.
-        import flash_attn
-        assert flash_attn.__version__ == importlib.metadata.version("flash-attn") == "2.8.3+rocm"
+        os.environ.pop("XFORMERS_IGNORE_FLASH_VERSION_CHECK", None)
+        import flash_attn, flash_attn_2_cuda
+        assert os.environ["XFORMERS_IGNORE_FLASH_VERSION_CHECK"] == "1"
+        assert flash_attn.flash_attn_interface.flash_attn_gpu is flash_attn_2_cuda
         assert flash_attn.flash_attn_with_kvcache is flash_attn.flash_attn_interface.flash_attn_with_kvcache
         for module in ("flash_attn_interface", "bert_padding", "layers.rotary"):
             alias, ours = (importlib.import_module(f"{top}.{module}") for top in ("flash_attn", "flash_attn_rocm"))
             assert all(getattr(alias, name) is getattr(ours, name) for name in ours.__all__)
     """
     run(site, ["-c", script])
+
+
+def test_programs_find_what_they_import(site):
+    run(site, [HERE / "importer.py"])
 
 
 def test_the_alias_alone_says_what_is_missing(site):
@@ -68,8 +74,8 @@ def test_transformers(site):
     run(site, [HERE / "with_transformers.py"])
 
 
-@needs("diffusers")
+@pytest.mark.parametrize("script", ["with_two_ranks.py", pytest.param("with_diffusers.py", marks=needs("diffusers"))])
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 @pytest.mark.slow
-def test_diffusers_on_two_ranks(site, tmp_path):
-    run(site, *([HERE / "with_diffusers.py", rank, tmp_path / "store"] for rank in "01"))
+def test_on_two_ranks(site, tmp_path, script):
+    run(site, *([HERE / script, rank, tmp_path / "store"] for rank in "01"))

@@ -1,1 +1,0 @@
-from flash_attn_rocm.bert_padding import *  # noqa: F403

@@ -1,1 +1,0 @@
-from flash_attn_rocm.layers.rotary import *  # noqa: F403
