@@ -98,13 +98,17 @@ def _load(path):
 
 
 def _start(root, *flags):
+    device = "mps" if "--mps" in flags else "cpu"
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
-    sys.modules.update(host_modules("--use-flash-attention" in flags, lambda: sys.modules["torch"].device("cpu")))
+    host = host_modules("--use-flash-attention" in flags, lambda: importlib.import_module("torch").device(device))
+    sys.modules["comfy.cli_args"] = host["comfy.cli_args"]
     folders = sorted(Path(root, "custom_nodes").iterdir())
     for folder in folders:
-        _load(folder / "prestartup_script.py")
-    found = {"torch came early": "torch" in sys.modules, "visible before": bool(importlib.util.find_spec("flash_attn"))}
+        if (folder / "prestartup_script.py").exists():
+            _load(folder / "prestartup_script.py")
+    found = {"visible before": bool(importlib.util.find_spec("flash_attn")), "torch came early": "torch" in sys.modules}
 
+    sys.modules.update(host)
     attention = sys.modules["comfy.ldm.modules.attention"] = types.ModuleType("comfy.ldm.modules.attention")
     exec(ATTENTION_MODULE, vars(attention))
     nodes = [getattr(_load(folder / "__init__.py"), "NODE_CLASS_MAPPINGS", {}) for folder in folders]
@@ -117,9 +121,10 @@ def _start(root, *flags):
         "visible after": bool(importlib.util.find_spec("flash_attn")),
     }
     if found["provider"] == "flash_attn_rocm":
-        x = sys.modules["torch"].ones(1, 3, 2, 8)
+        x, calls = sys.modules["torch"].ones(1, 3, 2, 8), sys.modules["flash_attn_rocm"].kernel_calls
+        before = sum(calls().values())
         function(x, x, x, dropout_p=0.0, causal=False, softmax_scale=None)
-        found["kernel calls"] = sum(sys.modules["flash_attn_rocm"].kernel_calls().values())
+        found["kernel calls"] = sum(calls().values()) - before
     print(json.dumps(found))
 
 

@@ -43,7 +43,10 @@ def files(folder):
     return {name for name, content in contents(folder).items() if content is not False}
 
 
-@pytest.mark.parametrize("typed", ["{}", "{}/ComfyUI/", "{}/ComfyUI/custom_nodes", '"{}" ', '{}/"', ".", "~/ComfyUI"])
+PASTED = ['"{}" ', '{}/"', "'{}'", "\u202a{}", '"\u202a{}\u202c"', "\ufeff{}\r\n", "\u201c{}\u201d", '"{}"/ComfyUI']
+
+
+@pytest.mark.parametrize("typed", ["{}", "{}/ComfyUI/", "{}/ComfyUI/custom_nodes", ".", "~/ComfyUI", *PASTED])
 def test_install_then_uninstall_leaves_no_trace(portable, pack, typed, monkeypatch):
     monkeypatch.chdir(portable)
     monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(portable))

@@ -98,8 +98,8 @@ def test_the_flag_matches_pytorch(pytorch, flagged, name):
     result, kernels = sample(flagged, name)
     assert kernels.total() == STEPS * ATTENTION_CALLS[name]
     assert error(result, sample(pytorch, name)[0]) < FP32_TOLERANCE
-    assert not flagged.report["flash_attn is visible"]
-    assert not flagged.report["transformers sees flash_attn"]
+    assert flagged.report["flash_attn is visible"]
+    assert not pytorch.report["flash_attn is visible"]
 
 
 def test_under_the_flag_masked_calls_need_the_node(pytorch, flagged):

@@ -22,6 +22,7 @@ from flash_attn_rocm.integrations.comfyui import installer, prestartup, status
 FLAG = "--use-flash-attention"
 NODES = ["FlashAttnRocmModel", "FlashAttnRocmVAE"]
 PACKAGE = Path(flash_attn_rocm.__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 @pytest.fixture
@@ -50,7 +51,16 @@ def start_up_line(routes):
     return f"INFO flash_attn_rocm {flash_attn_rocm.__version__} uses the CPU kernels, through {routes}.\n"
 
 
-def test_the_flag_reaches_our_kernel_and_nothing_else_sees_a_flash_attn(root):
+def add_node(root, name, source):
+    (root / "custom_nodes" / name).mkdir()
+    (root / "custom_nodes" / name / "__init__.py").write_text(f"{source}\nNODE_CLASS_MAPPINGS = {{{name!r}: object}}")
+
+
+def add_compat(root):
+    shutil.copytree(TESTS.parent / "compat" / "flash_attn", root / "packages" / "flash_attn")
+
+
+def test_the_flag_reaches_our_kernel(root):
     shutil.copytree(root / "custom_nodes" / installer.FOLDER, root / "custom_nodes" / "a second copy")
     found, log = start(root, FLAG)
     assert found == {
@@ -60,15 +70,35 @@ def test_the_flag_reaches_our_kernel_and_nothing_else_sees_a_flash_attn(root):
         "kernel calls": 1,
         "torch came early": False,
         "visible before": False,
-        "visible to a bystander": False,
-        "visible after": False,
+        "visible to a bystander": True,
+        "visible after": True,
     }
     assert log == start_up_line("its nodes and --use-flash-attention")
 
 
+def test_under_the_flag_nodes_and_libraries_find_the_whole_flash_attn(root):
+    add_node(root, "Repeater", stand_in_comfyui.ATTENTION_MODULE)
+    add_node(root, "Importer", (TESTS / "compat" / "importer.py").read_text())
+    found, log = start(root, FLAG)
+    assert log == start_up_line("its nodes and --use-flash-attention")
+    assert found["nodes"] == [*NODES, "Importer", "Repeater"]
+
+
+@pytest.mark.parametrize("compat", [False, True])
+def test_a_node_that_repeats_the_import_survives_a_device_without_kernels(root, compat):
+    add_node(root, "Repeater", stand_in_comfyui.ATTENTION_MODULE)
+    add_node(root, "Sceptic", "import importlib.metadata as m\nassert not list(m.distributions(name='flash_attn'))")
+    if compat:
+        add_compat(root)
+    found, log = start(root, FLAG, "--mps")
+    assert (found["nodes"], found["flag"]) == ([*NODES, "Repeater", "Sceptic"], False)
+    assert found["visible to a bystander"] == found["visible after"] == compat
+    assert log.count("--use-flash-attention is ignored") == 1
+
+
 def test_without_the_flag_there_are_only_the_nodes(root):
     found, log = start(root)
-    assert (found["nodes"], found["provider"]) == (NODES, None)
+    assert (found["nodes"], found["provider"], found["visible after"]) == (NODES, None, False)
     assert log == start_up_line("its nodes")
 
 
@@ -77,6 +107,11 @@ def test_a_real_flash_attn_keeps_the_flag(root):
     found, log = start(root, FLAG)
     assert (found["nodes"], found["provider"], found["visible after"]) == (NODES, "flash_attn", True)
     assert log == start_up_line("its nodes; --use-flash-attention uses the flash_attn that is installed")
+
+
+def test_our_own_compat_does_not(root):
+    add_compat(root)
+    assert start(root, FLAG)[1] == start_up_line("its nodes and --use-flash-attention")
 
 
 def test_a_leftover_folder_is_not_a_real_flash_attn(root):
@@ -93,22 +128,29 @@ def test_a_leftover_folder_is_not_a_real_flash_attn(root):
     ],
     ids=["extension", "package", "prestartup"],
 )
+@pytest.mark.parametrize("compat", [False, True])
 @pytest.mark.slow
-def test_a_damaged_package_turns_the_flag_off_and_says_why(root, files, content, cause):
+def test_a_damaged_package_turns_the_flag_off_and_says_why(root, files, content, cause, compat):
+    if compat:
+        add_compat(root)
     (file,) = (root / "packages" / PACKAGE.name).glob(files)
     file.write_bytes(content)
     found, log = start(root, FLAG, with_torch=files != "__init__.py")
-    assert (found["flag"], found["provider"]) == (False, None)
+    assert found["flag"] is False
     assert cause in log.splitlines()[0]
 
 
-@pytest.mark.parametrize("real_flash_attn", [False, True])
-def test_the_shim_outlives_the_package(root, real_flash_attn):
+@pytest.mark.parametrize("flash_attn", ["none", "real", "leftover folder", "compat"])
+def test_the_shim_outlives_the_package(root, flash_attn):
     shutil.rmtree(root / "packages" / PACKAGE.name)
-    if real_flash_attn:
+    if flash_attn == "real":
         (root / "packages" / "flash_attn.py").write_text("def flash_attn_func(): ...")
+    elif flash_attn == "leftover folder":
+        (root / "packages" / "flash_attn").mkdir()
+    elif flash_attn == "compat":
+        add_compat(root)
     found, log = start(root, FLAG, with_torch=False)
-    assert (found["nodes"], found["flag"]) == ([], real_flash_attn)
+    assert (found["nodes"], found["flag"]) == ([], flash_attn == "real")
     assert f"is not installed for {sys.executable}" in log.splitlines()[0]
 
 

@@ -113,8 +113,6 @@ def attend_to_containers(model, compiled):
 @node({"value": "*", "path": "STRING"}, ())
 def save_result(value, path):
     """Save a latent or an image, and report what has run in this process so far."""
-    import transformers.utils
-
     import flash_attn_rocm
 
     torch.save(value["samples"] if isinstance(value, dict) else value, path)
@@ -122,6 +120,5 @@ def save_result(value, path):
         "kernels": flash_attn_rocm.kernel_calls(),
         "fallbacks": flash_attn_rocm.fallback_calls(),
         "flash_attn is visible": bool(importlib.util.find_spec("flash_attn")),
-        "transformers sees flash_attn": transformers.utils.is_flash_attn_2_available(),
     }
     return {"ui": {"report": [json.dumps(report)]}}

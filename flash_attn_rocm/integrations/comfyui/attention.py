@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from flash_attn_rocm import _availability
+from flash_attn_rocm import _availability, _interface
 from flash_attn_rocm.integrations import routing, torch_backends
 
 Attention = Callable[..., torch.Tensor]
@@ -134,11 +134,22 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-) -> torch.Tensor:
-    """What --use-flash-attention calls, on [batch, tokens, heads, head_size]. The result must be contiguous.
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    attn_mask: torch.Tensor | None = None,
+) -> Any:
+    """flash_attn.flash_attn_func under --use-flash-attention, for ComfyUI and its nodes. The result is contiguous.
 
-    It falls back by itself, since ComfyUI would log an exception on every call.
+    Where SDPA has the options, it falls back by itself, since ComfyUI would log an exception on every call.
     """
+    has_scoring = tuple(window_size) != (-1, -1) or softcap or alibi_slopes is not None or attn_mask is not None
+    if has_scoring or deterministic or return_attn_probs:
+        options = (window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+        return _interface.flash_attn_func(q, k, v, dropout_p, softmax_scale, causal, *options, attn_mask=attn_mask)
 
     def sdpa() -> torch.Tensor:
         queries, keys = q.shape[1], k.shape[1]

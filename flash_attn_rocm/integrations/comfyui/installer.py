@@ -8,6 +8,8 @@ import re
 import sys
 from pathlib import Path
 
+from flash_attn_rocm import _variables
+
 # Not the package's name, which it would shadow when another node puts custom_nodes on sys.path.
 FOLDER = "ComfyUI-flash-attn-rocm"
 RECORD = "installed_files.json"
@@ -24,8 +26,7 @@ class RefusalError(Exception):
 
 def find_custom_nodes(typed: str) -> Path:
     """Accept the ComfyUI folder, the portable folder above it, or custom_nodes itself."""
-    # Windows turns "C:\ComfyUI\" into C:\ComfyUI", and its "Copy as path" adds quotes.
-    text = typed if os.path.isdir(typed) else os.path.expanduser(typed.strip().strip("\"'"))
+    text = _variables.path(typed)
     folder = Path(os.path.abspath(text))
     if not text or not folder.is_dir():
         raise RefusalError(f"'{text}' is not a folder. Give the ComfyUI folder, which holds custom_nodes.")

@@ -1,60 +1,89 @@
 """Makes --use-flash-attention work. The shim runs this file by its path, before torch may be imported.
 
-ComfyUI's attention module asks for `flash_attn.flash_attn_func`. We answer that one import and leave no trace, so
-transformers, xformers and other nodes still see that there is no flash_attn.
+ComfyUI exits under that flag unless flash_attn is installed, so nodes take it for granted. We make it so for this
+process: the whole package, its back end, and the metadata that libraries read. With only some of those, a node would
+find the package and ask transformers for an attention that transformers cannot find.
 """
 
-import inspect
+import importlib.metadata
 import logging
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 _NAME = "flash_attn"
-_IMPORTER = "comfy.ldm.modules.attention"
+_MODULES = (_NAME, "flash_attn_2_cuda")
+_FOLDER = Path(__file__).parents[2] / "_compat"
+_METADATA = {
+    "METADATA": f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: 2.8.3\n",
+    "top_level.txt": "\n".join(_MODULES),
+}
 
 
 def main() -> None:
     finders = (type(finder).__name__ for finder in sys.meta_path)  # Two custom_nodes folders may each have the shim.
-    if sys.modules["comfy.cli_args"].args.use_flash_attention and FlashAttnForComfyUI.__name__ not in finders:
+    if _options().use_flash_attention and FlashAttnForComfyUI.__name__ not in finders:
         sys.meta_path.insert(0, FlashAttnForComfyUI())
 
 
+def _options() -> Any:
+    return sys.modules["comfy.cli_args"].args
+
+
 class FlashAttnForComfyUI:
-    """An import finder and loader."""
+    """A finder of modules and of metadata, and the loader of the package's top module."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _NAME or _module_being_imported() != _IMPORTER or self._real_one_exists():
+        # Until ComfyUI has chosen its device, importing torch would fix settings that it has yet to make.
+        has_device = hasattr(sys.modules.get("comfy.model_management"), "get_torch_device")
+        if name not in _MODULES or not has_device or not self._is_needed():
             return None
-        return ModuleSpec(name, self)  # type: ignore[arg-type]
+        try:
+            _load_function()
+        except ImportError:
+            return None
+        spec = PathFinder.find_spec(name, [str(_FOLDER)])
+        if spec is not None and name == _NAME:
+            spec.loader = self  # type: ignore[assignment]
+        return spec
 
-    def _real_one_exists(self) -> bool:
+    def find_distributions(self, context: Any = None) -> Iterator[importlib.metadata.Distribution]:
+        wanted = getattr(context, "name", None) or _NAME
+        if wanted.lower().replace("-", "_") == _NAME and self._is_needed() and self._installed_file() is None:
+            yield _Distribution()
+
+    def _is_needed(self) -> bool:
+        """The flash_attn from our own compat/ is no rival: it would exit where we turn the flag off."""
+        file = self._installed_file()
+        return bool(_options().use_flash_attention) and (file is None or _is_ours(file))
+
+    def _installed_file(self) -> str | None:
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        # A spec without a loader is a bare folder, such as pip may leave behind.
-        return any((spec := finder.find_spec(_NAME, None)) and spec.loader for finder in others)
+        # A spec without an origin is a bare folder, such as pip may leave behind.
+        return next((spec.origin for finder in others if (spec := finder.find_spec(_NAME, None)) and spec.origin), None)
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
         function = _load_function()
-
-        def hand_over(name: str) -> object:
-            if name != "flash_attn_func":
-                raise AttributeError(name)
-            sys.modules.pop(_NAME, None)
-            return function
-
-        vars(module)["__getattr__"] = hand_over
+        SourceFileLoader(_NAME, str(module.__file__)).exec_module(module)
+        vars(module)["flash_attn_func"] = function
 
 
-def _module_being_imported() -> str | None:
-    """Return the innermost module whose top level is running. Functions between, such as import hooks, do not count."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    return None if frame is None else frame.f_globals.get("__name__")
+def _is_ours(file: str) -> bool:
+    return Path(file).is_file() and b"flash_attn_rocm" in Path(file).read_bytes()
+
+
+class _Distribution(importlib.metadata.Distribution):
+    def read_text(self, filename: str) -> str | None:
+        return _METADATA.get(filename)
+
+    def locate_file(self, path: Any) -> Any:
+        return _FOLDER / path
 
 
 def _load_function() -> Callable[..., object]:
@@ -64,7 +93,7 @@ def _load_function() -> Callable[..., object]:
         status.describe_device()
     except Exception as error:
         # With the flag on, ComfyUI would exit. With it off, it picks the attention that suits this GPU.
-        sys.modules["comfy.cli_args"].args.use_flash_attention = False
+        _options().use_flash_attention = False
         logging.warning("--use-flash-attention is ignored, because flash_attn_rocm cannot serve it: %s", error)
         raise ImportError(str(error), name=_NAME) from error
     return attention.flash_attn_func

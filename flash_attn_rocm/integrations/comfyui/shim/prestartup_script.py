@@ -5,6 +5,7 @@ import logging
 import os
 import runpy
 import sys
+from pathlib import Path
 
 try:
     package = importlib.util.find_spec("flash_attn_rocm")  # Importing it would import torch too early.
@@ -13,5 +14,6 @@ try:
     runpy.run_path(os.path.join(os.path.dirname(package.origin), "integrations", "comfyui", "prestartup.py"))["main"]()
 except Exception as error:
     logging.warning("flash_attn_rocm is off: %s. Install it again, or delete %s", error, os.path.dirname(__file__))
-    if importlib.util.find_spec("flash_attn") is None:  # ComfyUI would exit.
+    other = getattr(importlib.util.find_spec("flash_attn"), "origin", None)
+    if other is None or b"flash_attn_rocm" in Path(other).read_bytes():  # Without a real one, ComfyUI would exit.
         sys.modules["comfy.cli_args"].args.use_flash_attention = False
