@@ -4,11 +4,11 @@ import re
 
 # Each family has a header kernels/arch/<family>.h.
 AMD_FAMILIES = {
-    "rdna1": ("gfx1010", "gfx1011", "gfx1012"),
+    "rdna1": ("gfx1010", "gfx1011", "gfx1012", "gfx1013"),
     "rdna2": ("gfx1030", "gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"),
     "rdna3": ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),
     "rdna4": ("gfx1200", "gfx1201"),
-    "gcn": ("gfx906", "gfx908"),
+    "gcn": ("gfx900", "gfx906", "gfx908", "gfx90c"),
     "cdna": ("gfx90a", "gfx942", "gfx950"),
 }
 AMD_TARGETS = tuple(target for targets in AMD_FAMILIES.values() for target in targets)

@@ -51,16 +51,17 @@ static const far_family hopper = {NVIDIA,
                                   .vector_gflops = 120};
 
 const char far_supported_targets[] =
-    "gfx906, gfx908, gfx90a, gfx942, gfx950, gfx101x, gfx103x, gfx110x, gfx115x, gfx120x, or sm_80 and later";
+    "gfx900, gfx906, gfx908, gfx90a, gfx90c, gfx942, gfx950, gfx101x, gfx103x, gfx110x, gfx115x, gfx120x, or sm_80 and "
+    "later";
 
 const far_family *far_family_of(const char *target) {
   static const struct {
     const char *prefix;
     const far_family *family;
   } prefixes[] = {
-      {"gfx906", &gcn},   {"gfx908", &gcn},   {"gfx90a", &cdna2}, {"gfx942", &cdna},  {"gfx950", &cdna},
-      {"gfx101", &rdna1}, {"gfx103", &rdna2}, {"gfx110", &rdna3}, {"gfx115", &rdna3}, {"gfx120", &rdna4},
-      {"sm_8", &nvidia},  {"sm_90", &hopper}, {"sm_1", &nvidia},
+      {"gfx900", &gcn},   {"gfx906", &gcn},   {"gfx908", &gcn},   {"gfx90c", &gcn},   {"gfx90a", &cdna2},
+      {"gfx942", &cdna},  {"gfx950", &cdna},  {"gfx101", &rdna1}, {"gfx103", &rdna2}, {"gfx110", &rdna3},
+      {"gfx115", &rdna3}, {"gfx120", &rdna4}, {"sm_8", &nvidia},  {"sm_90", &hopper}, {"sm_1", &nvidia},
   };
   for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++) {
     if (strncmp(target, prefixes[i].prefix, strlen(prefixes[i].prefix)) == 0) return prefixes[i].family;

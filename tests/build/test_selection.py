@@ -9,7 +9,7 @@ from build_tools.targets import AMD_TARGETS, RADEON_TARGETS
 
 HIPINFO = (SAMPLES / "hipinfo.txt").read_text()
 IN_HIPINFO = ["gfx1036", "gfx1100"]
-OLD_IGPU = HIPINFO.replace("gfx1036", "gfx90c")
+OLD_IGPU = HIPINFO.replace("gfx1036", "gfx909")
 ROCMINFO = (SAMPLES / "rocminfo.txt").read_text()
 NO_DEVICE = 'checkHipErrors() HIP API error = 0100 "no ROCm-capable device is detected"\n'
 
@@ -64,7 +64,7 @@ def test_keywords(machine, monkeypatch, variable, setting, expected):
     assert selected()[0] == expected
 
 
-@pytest.mark.parametrize("word", ["gfx110", "gxf1100", "gfx900", "gfx11-generic", "sm_75", ":xnack-"])
+@pytest.mark.parametrize("word", ["gfx110", "gxf1100", "gfx902", "gfx11-generic", "sm_75", ":xnack-"])
 def test_mistyped_target_lists_the_valid_ones(machine, monkeypatch, word):
     monkeypatch.setenv("FLASH_ATTN_ROCM_ARCHS", f"gfx1100;{word}")
     with pytest.raises(BuildError, match=f"but {word} is not a supported target.*{', '.join(AMD_TARGETS)}"):
@@ -72,15 +72,15 @@ def test_mistyped_target_lists_the_valid_ones(machine, monkeypatch, word):
 
 
 def test_unsupported_inherited_target_is_skipped(machine, monkeypatch):
-    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx900;gfx1101")
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx902;gfx1101")
     targets, reasons = selected()
     assert targets == ["gfx1101"]
-    assert "Skipped gfx900" in reasons
+    assert "Skipped gfx902" in reasons
 
 
 def test_inherited_list_with_nothing_for_us_leaves_it_to_detection(machine, monkeypatch):
     write_program(machine.path / "hipInfo", printing(HIPINFO))
-    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx900")
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx902")
     assert selected()[0] == IN_HIPINFO
 
 
@@ -89,7 +89,7 @@ def test_unsupported_integrated_gpu_is_skipped(machine):
     targets, reasons = selected()
     assert targets == ["gfx1100"]
     assert "gfx1100 (AMD Radeon RX 7900 XTX, 96 compute units)" in reasons
-    assert "Skipped gfx90c" in reasons
+    assert "Skipped gfx909" in reasons
 
 
 def test_every_gpu_is_built_for(machine):

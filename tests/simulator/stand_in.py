@@ -13,6 +13,7 @@ from simulator import build
 
 # One card of each family that has code of its own, with its multiProcessorCount.
 GPUS = {"gfx1100": 48, "gfx1201": 32, "gfx90a": 104, "gfx942": 304, "gfx1030": 36, "gfx1010": 20, "gfx906": 60}
+GPUS |= {"gfx900": 56}
 
 # Each target and dtype whose code differs. Matrix families run fp32 with gfx1030's or gfx906's code.
 MATRIX_BUILDS = (
@@ -21,7 +22,7 @@ MATRIX_BUILDS = (
 )
 VECTOR_BUILDS = (
     *((target, dtype) for target in ("gfx1030", "gfx906") for dtype in ("fp16", "bf16", "fp32")),
-    ("gfx1010", "fp16"),  # No dot products.
+    *(("gfx1010", "fp16"), ("gfx900", "fp16")),  # No dot products.
 )
 
 
