@@ -116,13 +116,23 @@ class BackwardLoop {
  private:
   FAR_DEVICE void work_alone(Step step) {
     Scores differences;
-    const bool with_care = derivatives_.needs_care();
-    multiply(wave_.scores, 0);
-    fetch_if<Moment::after_scores>(step);
-    derivatives_.prepare_if_plain(wave_, step, with_care);
-    multiply(differences, 1);
-    fetch_if<Moment::after_differences>(step);
-    derivatives_.subtract_deltas(differences, step);
+    const bool with_care = derivatives_.needs_care(step);
+    if constexpr (S::kTransposed && !has_options(S::kMode)) {  // A sole key's dP - delta must be at hand.
+      multiply(differences, 1);
+      fetch_if<Moment::after_first_product>(step);
+      multiply(wave_.scores, 0);
+      fetch_if<Moment::after_second_product>(step);
+      derivatives_.subtract_deltas(differences, step);
+      derivatives_.prepare_if_plain(wave_, step, with_care,
+                                    [&](int r, int c) { Layout::set(differences, r, c, 0.0f); });
+    } else {
+      multiply(wave_.scores, 0);
+      fetch_if<Moment::after_first_product>(step);
+      prepare_for_queries(step, with_care);
+      multiply(differences, 1);
+      fetch_if<Moment::after_second_product>(step);
+      derivatives_.subtract_deltas(differences, step);
+    }
     if constexpr (S::kTransposed) {
       derivatives_.weigh(wave_, differences, step, with_care);
     } else {
@@ -146,18 +156,23 @@ class BackwardLoop {
   FAR_DEVICE void work_in_pairs(Step step) {
     Scores &values = wave_.scores;
     Scores slopes;  // Role 0's, for dQ.
-    const bool with_care = derivatives_.needs_care();
+    const bool with_care = derivatives_.needs_care(step);
     multiply(values, 0);
     if (half_ == 0) {
       Scores factors;
       for_each_quad(
           [&](int q, int k, int e, int) { FAR_UNROLL for (int i = 0; i < 4; i++) factors[q][k][e + i] = 1.0f; });
-      derivatives_.prepare_if_plain(wave_, step, with_care);
       if constexpr (S::kTransposed) {
+        derivatives_.prepare_if_plain(wave_, step, with_care, [](int, int) {});
         derivatives_.weigh(wave_, factors, step, with_care);
         send(factors);
+        if (!has_options(S::kMode) && with_care) {  // Once more, which keeps the branch behind the usual stores.
+          derivatives_.settle_sole_keys(values, factors);
+          send(factors);
+        }
         derivatives_.make_value_weights(values, step);
       } else {
+        prepare_for_queries(step, with_care);
         weigh_without_slopes(factors, slopes, step, with_care);
         for_each_quad([&](int q, int k, int, int) { values[q][k] = factors[q][k]; });
         apply_slopes(factors, slopes);
@@ -176,6 +191,12 @@ class BackwardLoop {
       if (has_options(S::kMode) && half_ == 0) apply_slopes(values, slopes);
     }
     accumulate(sums_[0], values, paired_gradient());
+  }
+
+  // dQ has no other use for P than dS, so there a sole key may as well be hidden.
+  FAR_DEVICE void prepare_for_queries(Step step, bool with_care) {
+    derivatives_.prepare_if_plain(wave_, step, with_care,
+                                  [&](int r, int c) { Layout::set(wave_.scores, r, c, -kInfinity); });
   }
 
   // ---- The residues of dQ, which are sums of dS before a softcap's slope ----
@@ -330,12 +351,12 @@ class BackwardLoop {
 
   // When a step fetches the next. A fetch into registers comes first, unless a wait for a mask's loads would drain it.
   // Copies hide their addresses' arithmetic among the products, and cost role 1 nothing while it waits for role 0.
-  enum class Moment { start, after_scores, after_differences, before_sums };
+  enum class Moment { start, after_first_product, after_second_product, before_sums };
   static constexpr Moment kFetchMoment = kFetchesIntoRegisters
                                              ? (has_options(S::kMode) ? Moment::before_sums : Moment::start)
                                          : S::kRoles == 2     ? Moment::before_sums
-                                         : S::kHeadSize <= 80 ? Moment::after_differences
-                                                              : Moment::after_scores;
+                                         : S::kHeadSize <= 80 ? Moment::after_second_product
+                                                              : Moment::after_first_product;
 
   // Copies can fetch no rows, which spares the branch that would part them from the products.
   template <Moment kNow>

@@ -76,16 +76,12 @@ FAR_DEVICE void find_row_deltas(const far_backward_kernel_args &args, u32 block)
 template <Dtype kDtype>
 FAR_DEVICE void find_deltas(const far_backward_kernel_args &args) {
   release_next_kernel();
-  constexpr u32 kWaves = FAR_ROW_KERNEL_THREADS / FAR_WAVE_SIZE;
   const far_forward_kernel_args &problem = args.problem;
   const u32 centres = args.key_centres ? problem.sequences.count * problem.key_heads : 0;
-  const u32 block = problem.first_block + block_index(), centre_blocks = divide_up(centres, kWaves);
-  if (block >= centre_blocks) {
-    find_row_deltas<kDtype>(args, block - centre_blocks);
-  } else if (const u32 index = block * kWaves + uniform_in_wave(wave_index()); index < centres) {
-    KeyCentre<kDtype, FAR_HEAD_SIZE>(problem, index / problem.key_heads, index % problem.key_heads)
-        .find(args.key_centres + static_cast<i64>(index) * problem.head_size);
-  }
+  const u32 block = problem.first_block + block_index();
+  if (block >= centres) return find_row_deltas<kDtype>(args, block - centres);
+  KeyCentre<kDtype, FAR_HEAD_SIZE>(problem, block / problem.key_heads, block % problem.key_heads)
+      .find(args.key_centres + static_cast<i64>(block) * problem.head_size);
 }
 
 }  // namespace far

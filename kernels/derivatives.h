@@ -94,8 +94,9 @@ class Derivatives {
   }
 
   // Whether some row's scores in this step must be pivoted, and its sole key looked for. The same in a whole wave.
-  FAR_DEVICE bool needs_care() const {
-    bool found = has_options(S::kMode) && problem().dropout_seed;
+  FAR_DEVICE bool needs_care(Step step) const {
+    const bool may_see_one_key = work_.is_edge(step.key) || problem().mask.kind != FAR_NO_MASK;
+    bool found = has_options(S::kMode) && problem().dropout_seed && may_see_one_key;
     if constexpr (S::kTransposed) {
       FAR_UNROLL for (u32 first = 0; first < kQueries; first += FAR_WAVE_SIZE) {
         found |= is_pivot(load_as<float>(facts(kPivot) + (first + lane_index()) % kQueries * sizeof(float)));
@@ -116,16 +117,21 @@ class Derivatives {
     });
   }
 
-  // Comes before weigh(). A plain kernel can mask raw scores, so no branch need part its exponentials from the product
-  // before them.
-  template <class Options>
-  FAR_DEVICE void prepare_if_plain(Options &options, Step step, bool with_care) const {
+  // Comes before weigh(). A plain kernel does all that is rare here, on raw scores, so no branch need part its
+  // exponentials from the products around them. It calls settle(r, c) for each sole key.
+  template <class Options, class Settle>
+  FAR_DEVICE void prepare_if_plain(Options &options, Step step, bool with_care, Settle settle) const {
     if constexpr (!has_options(S::kMode)) {
-      if (work_.is_edge(step.key)) options.mask_edge(step.key);
+      if (!work_.is_edge(step.key) && !with_care) return;
+      options.mask_edge(step.key);
       if (!with_care) return;
       FAR_OPTIONAL_BRANCH();
+      const float scale = logit_scale_, inverse = fast_reciprocal(scale);
       for_each([&](int r, int c) {
-        Layout::set(options.scores, r, c, pivoted(Layout::get(options.scores, r, c), fact(kPivot, r, c), logit_scale_));
+        const LseParts parts = {fact(kPivot, r, c), fact(kRowExponent, r, c)};
+        const float score = pivoted<kExponent>(Layout::get(options.scores, r, c), parts, scale, inverse);
+        Layout::set(options.scores, r, c, score);
+        if (is_sole_key<kExponent>(probability(score, r, c)) && !args_.lse_gradient) settle(r, c);
       });
     }
   }
@@ -142,14 +148,11 @@ class Derivatives {
     }
 
     for_each([&](int r, int c) {
-      const float score = Layout::get(scores, r, c);
-      const float logit = has_options(S::kMode) ? score - fact(kPivot, r, c) : score;
-      const float scale = has_options(S::kMode) ? kLog2e : logit_scale_ * kLog2e;
-      const float found = fast_exp2(logit * scale + fact(kRowExponent, r, c));
+      const float found = probability(Layout::get(scores, r, c), r, c);
       Layout::set(scores, r, c, found);
       Layout::set(factors, r, c, Layout::get(factors, r, c) * found);
     });
-    if (with_care) settle_sole_keys(scores, factors);
+    if (has_options(S::kMode) && with_care) settle_sole_keys(scores, factors);
   }
 
   // With the softcap's slope in `factors`.
@@ -157,6 +160,18 @@ class Derivatives {
   FAR_DEVICE void weigh(Options &options, Scores &factors, Step step, bool with_care) const {
     weigh(options, factors, step, with_care,
           [&](int r, int c, float slope) { Layout::set(factors, r, c, Layout::get(factors, r, c) * slope); });
+  }
+
+  // A key mask's bias is rounded with the score in the forward pass and after it here, so P may also exceed 1.
+  template <class Scores>
+  FAR_DEVICE void settle_sole_keys(Scores &probabilities, Scores &factors) const {
+    FAR_OPTIONAL_BRANCH();
+    for_each([&](int r, int c) {
+      const float probability = Layout::get(probabilities, r, c);
+      const bool is_sole = is_sole_key<kExponent>(probability);
+      Layout::set(probabilities, r, c, is_sole ? 1 << kExponent : probability);
+      Layout::set(factors, r, c, is_sole && !args_.lse_gradient ? 0.0f : Layout::get(factors, r, c));
+    });
   }
 
   FAR_DEVICE bool is_capped() const { return has_options(S::kMode) && problem().softcap != 0.0f; }
@@ -201,6 +216,11 @@ class Derivatives {
     }
   }
 
+  FAR_DEVICE float probability(float score, int r, int c) const {
+    const float logit = has_options(S::kMode) ? score - fact(kPivot, r, c) : score;
+    return fast_exp2(logit * (has_options(S::kMode) ? kLog2e : logit_scale_ * kLog2e) + fact(kRowExponent, r, c));
+  }
+
   FAR_DEVICE static bool is_pivot(float pivot) { return has_options(S::kMode) ? is_huge(pivot) : pivot != 0.0f; }
   FAR_DEVICE float unit(int r, int c) const { return kHasUnits ? fact(kUnit, r, c) : 1.0f; }
 
@@ -211,18 +231,6 @@ class Derivatives {
     for_each([&](int r, int c) {
       const float tangent = Layout::get(capped, r, c) * inverse;
       take_slope(r, c, 1.0f - tangent * tangent);
-    });
-  }
-
-  // A key mask's bias is rounded with the score in the forward pass and after it here, so P may also exceed 1.
-  template <class Scores>
-  FAR_DEVICE void settle_sole_keys(Scores &probabilities, Scores &factors) const {
-    FAR_OPTIONAL_BRANCH();
-    for_each([&](int r, int c) {
-      const float probability = Layout::get(probabilities, r, c);
-      const bool is_sole = is_sole_key<kExponent>(probability);
-      Layout::set(probabilities, r, c, is_sole ? 1 << kExponent : probability);
-      Layout::set(factors, r, c, is_sole && !args_.lse_gradient ? 0.0f : Layout::get(factors, r, c));
     });
   }
 

@@ -53,6 +53,7 @@ class ForwardLoop {
     keys_.start(work_, args_.k, args_.head_size);
     values_.start(work_, args_.v, args_.value_head_size);
     if (work_.key_begin < work_.key_end) fetch_keys(work_.key_begin);
+    rows_.begin();
     queries_.finish(query_memory());
 
     for (int key = work_.key_begin; key < work_.key_end; key += S::kKeys) {

@@ -75,8 +75,10 @@ class HopperBackwardLoop : Consumer<S> {
     await_products<1>(scores_);
     Base::mask_edges(scores_);
     if (with_care) {
+      const float inverse = fast_reciprocal(args_.problem.logit_scale);
       for_each_element(scores_, [&](float &score, int r, int column) {
-        score = pivoted(score, fact(kPivot, r, column), args_.problem.logit_scale);
+        const LseParts parts = {fact(kPivot, r, column), fact(kRowExponent, r, column)};
+        score = pivoted<S::kExponent>(score, parts, args_.problem.logit_scale, inverse);
       });
     }
     const float scale = args_.problem.logit_scale * kLog2e;

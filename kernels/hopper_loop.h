@@ -161,12 +161,12 @@ class HopperLoop : Consumer<S> {
       const bool exists = row.token < piece.token_end;
       if (is_whole) {
         const int channels = exists ? problem.value_head_size : 0;
-        if constexpr (!kStagesOutput)
-          store_row(row.in(problem.out), r, channels, [](float a, float b) { return pack<S::kDtype>(a, b); });
-        if (problem.out_remainder) {
+        if (problem.out_remainder) [[unlikely]] {  // First, as in WaveRows.
           store_row(remainder_row(problem, row.output_index(problem)), r, channels,
                     [](float a, float b) { return pack_remainders<S::kDtype>(a, b); });
         }
+        if constexpr (!kStagesOutput)
+          store_row(row.in(problem.out), r, channels, [](float a, float b) { return pack<S::kDtype>(a, b); });
         if (exists && Matrix::first_column() == 0) store_lse<S::kDtype>(problem, row.output_index(problem), states[r]);
       } else if (exists) {
         store_partial(piece.partial * S::kRows + row_index(r), r, states[r]);

@@ -10,15 +10,21 @@
 
 namespace far {
 
-// A wave finds one centre. FAR_DELTA_LANES neighbouring lanes share a key.
+// A workgroup finds one centre. kKeyLanes neighbouring lanes share a key, which keeps the registers as few as the
+// deltas take.
 template <Dtype kDtype, int kHeadSize>
 class KeyCentre {
   static constexpr int kElements = kChunkBytes / kElementBytes<kDtype>;  // Of a chunk.
-  static constexpr int kLaneChunks = divide_up(kHeadSize / kElements, FAR_DELTA_LANES);
-  static constexpr int kWaveKeys = FAR_WAVE_SIZE / FAR_DELTA_LANES;
-  static constexpr int kAtOnce = clamped(8 / kLaneChunks, 1, 4);  // Keys that a lane reads together.
+  static constexpr int kChunks = kHeadSize / kElements;
+  static constexpr int kKeyLanes = kChunks <= 8 ? 8 : kChunks <= 16 ? 16 : 32;
+  static constexpr int kLaneChunks = divide_up(kChunks, kKeyLanes), kLaneChannels = kLaneChunks * kElements;
+  static constexpr int kKeysTogether = FAR_ROW_KERNEL_THREADS / kKeyLanes;
+  static constexpr int kAtOnce = 2;  // Keys that a lane reads together.
   // The longer the sequence, the smaller dQ is beside the keys, and the closer the centre must be.
   static constexpr int kKeysPerSample = 64, kFewestSamples = 32, kMostSamples = 2048;
+
+  // A lane's sums, each term times its key's weight: of its channels, of 1, and of the squared length.
+  enum { kWeights = kLaneChannels, kSquares, kSums };
 
  public:
   FAR_DEVICE KeyCentre(const far_forward_kernel_args &problem, int entry, int head)
@@ -28,27 +34,27 @@ class KeyCentre {
         samples_(smaller(sequence_.keys, clamped(sequence_.keys / kKeysPerSample, kFewestSamples, kMostSamples))) {}
 
   FAR_DEVICE void find(float *centre) {
-    FAR_KEEP_LOOP for (int first = 0; first < samples_; first += kAtOnce * kWaveKeys) {
+    FAR_KEEP_LOOP for (int first = 0; first < samples_; first += kAtOnce * kKeysTogether) {
       Chunk keys[kAtOnce][kLaneChunks];
       const auto sample = [&](int i) {
-        return first + i * kWaveKeys + static_cast<int>(lane_index() / FAR_DELTA_LANES);
+        return first + i * kKeysTogether + static_cast<int>(thread_index() / kKeyLanes);
       };
       FAR_UNROLL for (int i = 0; i < kAtOnce; i++) load(keys[i], smaller(sample(i), samples_ - 1));
       FAR_UNROLL for (int i = 0; i < kAtOnce; i++) add(keys[i], sample(i) < samples_);
     }
+    if (!gather()) return;
 
-    const float inverse = fast_reciprocal(across_keys(weights_));
+    const float inverse = fast_reciprocal(sums_[kWeights]);
     float square = 0.0f;
-    FAR_UNROLL for (int i = 0; i < kLaneChunks * kElements; i++) {
-      sums_[i] = across_keys(sums_[i]) * inverse;
+    FAR_UNROLL for (int i = 0; i < kLaneChannels; i++) {
+      sums_[i] *= inverse;
       square += sums_[i] * sums_[i];
     }
-    const float by_chance =
-        across_keys(squares_) * inverse * 4 * fast_reciprocal(static_cast<float>(larger(samples_, 8)));
-    const bool counts = sum_over_lanes<1, FAR_DELTA_LANES>(square) > by_chance;  // Not where no key had a weight.
-    FAR_UNROLL for (int i = 0; i < kLaneChunks * kElements; i++) {
+    const float by_chance = sums_[kSquares] * inverse * 4 * fast_reciprocal(static_cast<float>(larger(samples_, 8)));
+    const bool counts = sum_over_lanes<1, kKeyLanes>(square) > by_chance;  // Not where no key had a weight.
+    FAR_UNROLL for (int i = 0; i < kLaneChannels; i++) {
       const int channel = first_channel(i / kElements);
-      if (lane_index() < FAR_DELTA_LANES && channel < problem_.head_size) {
+      if (lane_index() < kKeyLanes && channel < problem_.head_size) {
         centre[channel + i % kElements] = counts ? sums_[i] : 0.0f;
       }
     }
@@ -56,9 +62,24 @@ class KeyCentre {
 
  private:
   FAR_DEVICE static int first_channel(int chunk) {
-    return (chunk * FAR_DELTA_LANES + static_cast<int>(lane_index() % FAR_DELTA_LANES)) * kElements;
+    return (chunk * kKeyLanes + static_cast<int>(lane_index() % kKeyLanes)) * kElements;
   }
-  FAR_DEVICE static float across_keys(float value) { return sum_over_lanes<FAR_DELTA_LANES, FAR_WAVE_SIZE>(value); }
+
+  // Adds up over the workgroup's keys, in a fixed order. Returns whether this is the wave that has the totals.
+  FAR_DEVICE bool gather() {
+    constexpr int kWaves = FAR_ROW_KERNEL_THREADS / FAR_WAVE_SIZE;
+    FAR_SHARED float waves[kWaves][kSums][kKeyLanes];
+    FAR_UNROLL for (int i = 0; i < kSums; i++) {
+      sums_[i] = sum_over_lanes<kKeyLanes, FAR_WAVE_SIZE>(sums_[i]);
+      if (lane_index() < kKeyLanes) waves[wave_index()][i][lane_index()] = sums_[i];
+    }
+    workgroup_barrier();
+    if (wave_index() != 0) return false;
+    FAR_KEEP_LOOP for (int wave = 1; wave < kWaves; wave++) {
+      FAR_UNROLL for (int i = 0; i < kSums; i++) sums_[i] += waves[wave][i][lane_index() % kKeyLanes];
+    }
+    return true;
+  }
 
   // The samples take in both ends, one of which padding leaves alone.
   FAR_DEVICE void load(Chunk (&key)[kLaneChunks], int sample) const {
@@ -76,19 +97,19 @@ class KeyCentre {
   FAR_DEVICE void add(const Chunk (&key)[kLaneChunks], bool exists) {
     const auto element = [&](int i) { return chunk_element<kDtype>(key[i / kElements], i % kElements); };
     float square = 0.0f;
-    FAR_UNROLL for (int i = 0; i < kLaneChunks * kElements; i++) square += element(i) * element(i);
-    square = sum_over_lanes<1, FAR_DELTA_LANES>(square);
+    FAR_UNROLL for (int i = 0; i < kLaneChannels; i++) square += element(i) * element(i);
+    square = sum_over_lanes<1, kKeyLanes>(square);
     const float weight = fast_reciprocal(square * square);
     if (!(exists && weight > 0.0f && weight < kInfinity)) return;
-    weights_ += weight;
-    squares_ += weight * square;
-    FAR_UNROLL for (int i = 0; i < kLaneChunks * kElements; i++) sums_[i] += weight * element(i);
+    sums_[kWeights] += weight;
+    sums_[kSquares] += weight * square;
+    FAR_UNROLL for (int i = 0; i < kLaneChannels; i++) sums_[i] += weight * element(i);
   }
 
   const far_forward_kernel_args &problem_;
   const Sequence sequence_;
   const int head_, samples_;
-  float sums_[kLaneChunks * kElements] = {}, weights_ = 0.0f, squares_ = 0.0f;
+  float sums_[kSums] = {};
 };
 
 }  // namespace far

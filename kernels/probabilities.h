@@ -29,9 +29,12 @@ FAR_DEVICE LseParts pivot_if_huge(float lse, float remainder) {
   return is_huge(lse) ? pivot_at_lse<kExponent>(lse, remainder) : LseParts{0.0f, kExponent - lse * kLog2e};
 }
 
-// The raw score for which that multiply-add is right although there is a pivot.
-FAR_DEVICE float pivoted(float score, float pivot, float logit_scale) {
-  return pivot == 0.0f ? score : (scaled_score(score, logit_scale) - pivot) * fast_reciprocal(logit_scale);
+// The raw score for which that multiply-add is right although there is a pivot. A caller's LSE may lack its last bits,
+// so the probability is kept from exceeding 1.
+template <int kExponent>
+FAR_DEVICE float pivoted(float score, LseParts parts, float logit_scale, float inverse_scale) {
+  const float logit = smaller(scaled_score(score, logit_scale) - parts.pivot, (kExponent - parts.exponent) * kLn2);
+  return parts.pivot == 0.0f ? score : logit * inverse_scale;
 }
 
 // Whether a key has all of its row's weight. Unless the LSE has a gradient its dS is then 0, where the formula would

@@ -54,7 +54,7 @@ class VectorBackwardLoop {
                       [&] { products_.fetch_value_slab(passing(kGradients - 1, step)); });
 
       derivatives_.subtract_deltas(differences, step);
-      derivatives_.weigh(thread_, differences, step, derivatives_.needs_care());
+      derivatives_.weigh(thread_, differences, step, derivatives_.needs_care(step));
 
       if constexpr (S::kTransposed) {
         derivatives_.make_value_weights(thread_.scores, step);

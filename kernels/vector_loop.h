@@ -24,6 +24,7 @@ class VectorLoop {
 
   FAR_DEVICE void run() {
     if (work_.key_begin < work_.key_end) products_.fetch_score_slab(queries_, keys(work_.key_begin));
+    rows_.begin();
 
     for (int key = work_.key_begin; key < work_.key_end; key += S::kKeys) {
       products_.score(rows_.scores, queries_, keys(key), [&] { products_.fetch_value_slab(values(key)); });

@@ -16,8 +16,11 @@ class ThreadRows : public ThreadScores<S> {
   float out[S::kThreadRows][S::kThreadChannels] = {};
 
   FAR_DEVICE ThreadRows(const far_forward_kernel_args &args, const Work<S> &work, RowOptions *options)
-      : Base(args, work, options) {
-    for_each_row([&](int r) { states_[r] = no_keys_yet(work.sequence.is_sound); });
+      : Base(args, work, options) {}
+
+  FAR_DEVICE void begin() {
+    const far_softmax_state state = no_keys_yet(work_.is_sound());
+    for_each_row([&](int r) { states_[r] = state; });
   }
 
   // Turns the scores into weights. A thread sums only its own keys.

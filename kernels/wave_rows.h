@@ -20,8 +20,11 @@ class WaveRows : public WaveScores<S> {
   PerRow<far_softmax_state> states;  // A lane sums only its own columns.
 
   FAR_DEVICE WaveRows(const far_forward_kernel_args &args, const Work<S> &work)
-      : Base(args, work), logit_scale_(args.logit_scale) {
-    for_each_row([&](int q, int r) { states[q][r] = no_keys_yet(work.sequence.is_sound); });
+      : Base(args, work), logit_scale_(args.logit_scale) {}
+
+  FAR_DEVICE void begin() {
+    const far_softmax_state state = no_keys_yet(work_.is_sound());
+    for_each_row([&](int q, int r) { states[q][r] = state; });
   }
 
   // Over the running maximum and this lane's scores.
@@ -130,10 +133,11 @@ class WaveRows : public WaveScores<S> {
         Matrix::store_row(destination + channel * kHalfBytes, out[q][c], r, channels - channel, pack_pair);
       }
     };
+    if (args_.out_remainder) [[unlikely]] {  // First, or compilers hold the rounded row in registers for it.
+      store_blocks(remainder_row(args_, row.output_index(args_)),
+                   [](float a, float b) { return pack_remainders<S::kDtype>(a, b); });
+    }
     store_blocks(row.in(args_.out), [](float a, float b) { return pack<S::kDtype>(a, b); });
-    if (!args_.out_remainder) return;
-    store_blocks(remainder_row(args_, row.output_index(args_)),
-                 [](float a, float b) { return pack_remainders<S::kDtype>(a, b); });
   }
 
   FAR_DEVICE void store_partial(int q, int r, float *destination, int channels) {

@@ -60,6 +60,7 @@ class WideLoop {
   // Each slab is fetched while the one before it is in use.
   FAR_DEVICE void run() {
     if (work_.key_begin < work_.key_end) fetch_score_slab(work_.key_begin, 0);
+    rows_.begin();
 
     for (int key = work_.key_begin; key < work_.key_end; key += S::kKeys) {
       rows_.for_each_score([](float, int, int, int) { return 0.0f; });

@@ -72,7 +72,6 @@ class Work {
     const int share = divide_up(divide_up(end - begin, S::kKeys), args.splits) * S::kKeys;
     key_begin = uniform(begin + split * share);
     key_end = uniform(smaller(key_begin + share, end));
-    if constexpr (S::kMode == Mode::paged) sequence.is_sound &= has_valid_pages();
   }
 
   // Field by field: LLVM may keep a block copy, which has a pointer among its integers, in scratch.
@@ -98,6 +97,9 @@ class Work {
     return {batch, sequence.first_query + static_cast<int>(packed / group),
             static_cast<int>(key_head * group + packed % group)};
   }
+
+  // For all threads. It may wait for memory, so it should follow a loop's first fetch.
+  FAR_DEVICE bool is_sound() const { return sequence.is_sound && (S::kMode != Mode::paged || has_valid_pages()); }
 
   // The key that a causal mask aligns with a row.
   FAR_DEVICE int position(Row row) const { return row.token + position_shift_; }

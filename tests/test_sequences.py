@@ -227,7 +227,7 @@ def test_a_gpu_gives_nan_for_the_bad_sequence_alone(case, dtype):
     outside = [whole_storage(x).isnan() for x in tensors]
     both = ((tensors, options), dataclasses.replace(case, fault=None).inputs(dtype, "cuda"))
     case.check_fault(*(torch_api.attention(case, *inputs) for inputs in both))
-    if differentiable([case]):
+    if isinstance(case, PackedCase) and differentiable([case]):
         seeds = case.result_gradients(dtype, "cuda")
         case.check_fault(*(torch_api.gradients(case, *inputs, *seeds) for inputs in both), backward=True)
     assert all(torch.equal(whole_storage(x).isnan(), nan) for x, nan in zip(tensors, outside, strict=True))

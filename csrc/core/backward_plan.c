@@ -138,13 +138,11 @@ static far_tensor gradient_for_loops(const far_family *family, const far_backwar
                       rows.heads * head_stride, forward->value_head_size, head_stride};
 }
 
-static void plan_deltas(far_backward_pass *pass, const far_family *family, const far_geometry *geometry,
-                        const far_forward_args *forward) {
+static void plan_deltas(far_backward_pass *pass, const far_geometry *geometry, const far_forward_args *forward) {
   pass->entry = FAR_DELTAS;
   pass->kernel_args.problem = far_describe_problem(forward, false);
   pass->grid = far_plan_items(far_rows(far_query_extents(forward)), FAR_ROW_KERNEL_THREADS / FAR_DELTA_LANES, geometry);
-  const int64_t centres = pass->kernel_args.key_centres ? forward->batch * forward->key_heads : 0;
-  pass->grid.blocks += (uint32_t)far_divide_up(centres, FAR_ROW_KERNEL_THREADS / family->wave_size);
+  if (pass->kernel_args.key_centres) pass->grid.blocks += (uint32_t)(forward->batch * forward->key_heads);
 }
 
 far_backward_plan far_plan_backward(const far_family *family, int multiprocessors, const far_backward_args *args) {
@@ -161,7 +159,7 @@ far_backward_plan far_plan_backward(const far_family *family, int multiprocessor
   plan.keys.kernel_args.gradients[1] = far_describe_tensor(&args->v_gradient, dtype);
   plan.keys.kernel_args.passing_heads = (int)far_group(forward);
 
-  plan_deltas(&plan.deltas, family, &plan.variant.entries[FAR_DELTAS], forward);
+  plan_deltas(&plan.deltas, &plan.variant.entries[FAR_DELTAS], forward);
   plan_gradients(
       &plan.queries,
       (far_loop){family, multiprocessors, &plan.variant, FAR_QUERIES_PLAIN, .passing_heads = 1, .products = 3},

@@ -29,7 +29,8 @@ using Chunk = Vector<u32, 4>;
 constexpr u32 kWholeWave = 0xffffffff;
 constexpr bool kIsHopper = __CUDA_ARCH__ == 900;
 
-FAR_DEVICE int uniform(int value) { return value; }
+// A reduction ends in a uniform register, which leaves the largest tiles the registers to read operands ahead.
+FAR_DEVICE int uniform(int value) { return __reduce_max_sync(__activemask(), value); }
 
 // For a value that differs between waves. Through the shuffle, the compiler knows that the lanes agree.
 FAR_DEVICE int uniform_in_wave(int value) { return __shfl_sync(kWholeWave, value, 0); }
