@@ -72,11 +72,13 @@ def varlen_fwd(
         if counts is not None:
             _checks.check_indices(name, counts, q, batch)
 
+    if not (block_table is None and seqused_k is None and leftpad_k is None):
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            _checks.refuse_gradient(name, tensor, "block_table, seqused_k and leftpad_k have no backward pass")
+
     served = extras
     if block_table is not None:
         _checks.check_pages(block_table, q, v, batch)
-        for name, tensor in (("q", q), ("k", k), ("v", v)):
-            _checks.refuse_gradient(name, tensor, "a paged cache has no backward pass")
         for name, is_set in (("dropout_p", dropout_p != 0), ("leftpad_k", leftpad_k is not None)):
             if is_set:
                 raise NotImplementedError(f"{name} is set; a block_table excludes it")

@@ -212,6 +212,12 @@ def test_bad_arguments(arguments, error, pattern):
         interface._flash_attn_varlen_forward(*tensors, ints([0, 2, 4]), ints([0, 16, 32]), 2, 16, **arguments)
 
 
+def test_part_of_the_keys_has_no_gradient():
+    sequences = (ints([0, 4]), ints([0, 8]), 4, 8)
+    with pytest.raises(NotImplementedError, match=r"q requires a gradient, but .*seqused_k"):
+        interface._flash_attn_varlen_forward(*inputs((4,), (8,)), *sequences, 0.0, *SCORING, seqused_k=ints([5]))
+
+
 def test_a_gradient_buffer_is_not_broadcast_into():
     q, k, v = inputs((1, 5), (1, 8))
     out, lse, _, _ = interface._flash_attn_forward(q, k, v, 0.0, *SCORING, None, False)
