@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flash_attn_rocm._compat import flash_attn_2_cuda as flash_attn_gpu
+from flash_attn_rocm._compat import passes
 from flash_attn_rocm._interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -40,7 +40,7 @@ def _flash_attn_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return (out, lse, S_dmask, rng_state)."""
     scoring = (softmax_scale, causal, window_size_left, window_size_right, softcap)
-    return flash_attn_gpu.fwd(q, k, v, None, alibi_slopes, dropout_p, *scoring, return_softmax, None)
+    return passes.fwd(q, k, v, None, alibi_slopes, dropout_p, *scoring, return_softmax, None)
 
 
 def _flash_attn_varlen_forward(
@@ -65,7 +65,7 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The same on a packed batch. Of its keys, sequence b uses those from leftpad_k[b] up to seqused_k[b]."""
-    return flash_attn_gpu.varlen_fwd(
+    return passes.varlen_fwd(
         *(q, k, v, None, cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table, alibi_slopes),
         *(max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, zero_tensors, causal),
         *(window_size_left, window_size_right, softcap, return_softmax, None),
@@ -96,7 +96,7 @@ def _flash_attn_backward(
 
     `out` and `softmax_lse` may be those of more keys than `k`; dq is then the share of these keys.
     """
-    return flash_attn_gpu.bwd(
+    return passes.bwd(
         *(dout, q, k, v, out, softmax_lse, dq, dk, dv, alibi_slopes, dropout_p, softmax_scale, causal),
         *(window_size_left, window_size_right, softcap, deterministic, None, rng_state),
     )[3]
@@ -128,7 +128,7 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
 ) -> Tensor:
     """The same on a packed batch."""
-    return flash_attn_gpu.varlen_bwd(
+    return passes.varlen_bwd(
         *(dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, alibi_slopes),
         *(max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, zero_tensors, causal),
         *(window_size_left, window_size_right, softcap, deterministic, None, rng_state),

@@ -149,6 +149,28 @@ def test_the_back_end_fills_the_tensors_that_it_is_given(device):
 
 
 @on_each_device
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "varlen"])
+@torch.no_grad()
+def test_only_the_back_end_lays_its_output_out_like_q(device, packed):
+    """xformers promises torch.compile `empty_like(q)`."""
+    q, k, v = inputs((2, 5), (2, 8), device)
+    exact, _ = attention(q.double(), k.double(), v.double(), **OPTIONS)
+    if packed:
+        q, k, v, exact = (x.flatten(0, 1) for x in (q, k, v, exact))
+    q = q.transpose(-2, -3).contiguous().transpose(-2, -3)
+    if packed:
+        bounds = ints([0, 5, 10], device), ints([0, 8, 16], device)
+        out = backend.varlen_fwd(q, k, v, None, *bounds, *[None] * 4, 5, 8, 0.0, 0.3, False, *SCORING[1:], False, None)
+        private = interface._wrapped_flash_attn_varlen_forward(q, k, v, *bounds, 5, 8, 0.0, *SCORING)
+    else:
+        out = backend.fwd(q, k, v, None, None, 0.0, *SCORING, False, None)
+        private = interface._wrapped_flash_attn_forward(q, k, v, 0.0, *SCORING, None, False)
+    assert out[0].stride() == q.stride()
+    assert private[0].is_contiguous()
+    assert_near((out[0], private[0]), (exact, exact))
+
+
+@on_each_device
 def test_dropout_draws_from_the_generator_that_it_is_given(device):
     def attend(seed):
         generator = torch.Generator(device).manual_seed(seed)
@@ -167,7 +189,8 @@ def test_the_passes_compile_whole(owner):
         out, lse, _, _ = owner._flash_attn_varlen_forward(q, k, v, *sequences, 0.0, *SCORING)
         gradients = [torch.empty_like(x) for x in (q, k, v)]
         owner._flash_attn_varlen_backward(out, q, k, v, out, lse, *gradients, *sequences, 0.0, *SCORING, None, False)
-        return out, gradients
+        part = owner._flash_attn_varlen_forward(q, k, v, *sequences, 0.0, *SCORING, seqused_k=sequences[0][:2] + 1)
+        return out, gradients, part[0]
 
     sequences, tensors = (ints([0, 2, 9]), ints([0, 5, 9]), 7, 5), [x.detach() for x in inputs((9,), (9,))]
     assert_near(torch.compile(both, fullgraph=True, backend="aot_eager")(*tensors), both(*tensors))

@@ -1,0 +1,305 @@
+"""The five passes of FlashAttention 2.8's compiled module, on our kernels.
+
+Results are always repeatable, and tokens of no sequence always get zeros, which is all that `deterministic` and
+`zero_tensors` ask for.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from flash_attn_rocm import _checks, _dropout, _ops
+from flash_attn_rocm._kvcache import flash_attn_with_kvcache
+from flash_attn_rocm._options import Extras, Scoring
+
+_Options = TypeVar("_Options", Extras, Scoring)
+
+
+def fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None,
+    alibi_slopes: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    return_softmax: bool,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return (out, lse, S_dmask, rng_state), as flash_attn_func shapes them. An `out` that is given is overwritten."""
+    _checks.check_qkv(q, k, v)
+    window_size = (window_size_left, window_size_right)
+    scoring = Scoring(*_checks.scoring(q, k, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes))
+    result, lse, rng_state = _forward(q, k, v, scoring, Extras(), dropout_p, generator)
+    signs = _signs(q, k, Extras(), dropout_p, rng_state, return_softmax)
+    return _deliver("out", out, result), lse, signs, rng_state
+
+
+def varlen_fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_k: Tensor | None,
+    leftpad_k: Tensor | None,
+    block_table: Tensor | None,
+    alibi_slopes: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    zero_tensors: bool,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    return_softmax: bool,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`fwd` on a packed batch. Of its keys, sequence b uses those from leftpad_k[b] up to seqused_k[b]."""
+    _checks.check_qkv(q, k, v, _checks.PACKED, _checks.PACKED if block_table is None else _checks.PAGED)
+    extras = _sequences(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    batch, window_size = cu_seqlens_q.shape[0] - 1, (window_size_left, window_size_right)
+    scoring = Scoring(*_checks.scoring(q, k, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
+    for name, counts in (("seqused_k", seqused_k), ("leftpad_k", leftpad_k)):
+        if counts is not None:
+            _checks.check_indices(name, counts, q, batch)
+
+    if not (block_table is None and seqused_k is None and leftpad_k is None):
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            _checks.refuse_gradient(name, tensor, "block_table, seqused_k and leftpad_k have no backward pass")
+
+    served = extras
+    if block_table is not None:
+        _checks.check_pages(block_table, q, v, batch)
+        for name, is_set in (("dropout_p", dropout_p != 0), ("leftpad_k", leftpad_k is not None)):
+            if is_set:
+                raise NotImplementedError(f"{name} is set; a block_table excludes it")
+        if seqused_k is not None:
+            cu_seqlens_k = torch.nn.functional.pad(seqused_k, (1, 0)).cumsum(0, dtype=torch.int32)
+        served = _changed(extras, key_offsets=cu_seqlens_k, block_table=block_table)
+    elif seqused_k is not None or leftpad_k is not None:
+        # The unused keys between two sequences become a sequence without queries, so nothing is copied.
+        starts = cu_seqlens_k[:-1] if leftpad_k is None else cu_seqlens_k[:-1] + leftpad_k
+        ends = cu_seqlens_k[1:] if seqused_k is None else cu_seqlens_k[:-1] + seqused_k
+        served = _changed(
+            extras,
+            query_offsets=torch.stack((cu_seqlens_q[:-1], cu_seqlens_q[1:]), 1).flatten(),
+            key_offsets=torch.stack((starts, ends), 1).flatten(),
+        )
+        if alibi_slopes is not None and alibi_slopes.ndim == 2:
+            scoring = _changed(scoring, alibi_slopes=alibi_slopes.repeat_interleave(2, 0)[:-1])
+
+    q, k, v = (x if x.ndim == 4 else x[None] for x in (q, k, v))
+    result, lse, rng_state = _forward(q, k, v, scoring, served, dropout_p, generator)
+    signs = _signs(q, k, extras, dropout_p, rng_state, return_softmax)
+    return _deliver("out", out, result.squeeze(0)), lse.squeeze(0), signs, rng_state
+
+
+def bwd(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    alibi_slopes: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    deterministic: bool,
+    generator: torch.Generator | None,
+    rng_state: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """Return dq, dk and dv, overwriting those that are given, and each row's `dout . out`, shaped like the LSE.
+
+    `out` and `softmax_lse` may be those of more keys than `k`; dq is then the share of these keys. Dropout is repeated
+    from `rng_state`, so nothing is drawn from `generator`.
+    """
+    _checks.check_qkv(q, k, v)
+    window_size = (window_size_left, window_size_right)
+    with torch.no_grad():
+        scoring = Scoring(*_checks.scoring(q, k, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes))
+        return _backward((q, k, v), out, softmax_lse, dout, (dq, dk, dv), scoring, Extras(), dropout_p, rng_state)
+
+
+def varlen_bwd(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    alibi_slopes: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    zero_tensors: bool,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    deterministic: bool,
+    generator: torch.Generator | None,
+    rng_state: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """`bwd` on a packed batch."""
+    _checks.check_qkv(q, k, v, _checks.PACKED, _checks.PACKED)
+    extras = _sequences(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    batch, window_size = cu_seqlens_q.shape[0] - 1, (window_size_left, window_size_right)
+    with torch.no_grad():
+        scoring = Scoring(*_checks.scoring(q, k, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
+        return _backward((q, k, v), out, softmax_lse, dout, (dq, dk, dv), scoring, extras, dropout_p, rng_state)
+
+
+def fwd_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache_seqlens: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+    block_table: Tensor | None,
+    alibi_slopes: Tensor | None,
+    out: Tensor | None,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    rotary_interleaved: bool,
+    num_splits: int,
+) -> tuple[Tensor, Tensor]:
+    """Return (out, lse) of flash_attn_with_kvcache."""
+    result, lse = flash_attn_with_kvcache(
+        *(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad),
+        *(block_table, softmax_scale, causal, (window_size_left, window_size_right), softcap, rotary_interleaved),
+        *(alibi_slopes, num_splits, True),
+    )
+    return _deliver("out", out, result), lse
+
+
+def _changed(options: _Options, **changes: Any) -> _Options:
+    """`_replace`, which torch 2.7 cannot compile."""
+    values: list[Any] = [changes.get(name, getattr(options, name)) for name in type(options)._fields]
+    return type(options)(*values)
+
+
+def _sequences(q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int) -> Extras:
+    _checks.check_offsets("cu_seqlens_q", cu_seqlens_q, q)
+    _checks.check_indices("cu_seqlens_k", cu_seqlens_k, q, cu_seqlens_q.shape[0])
+    return Extras(
+        query_offsets=cu_seqlens_q,
+        key_offsets=cu_seqlens_k,
+        most_queries=_checks.count("max_seqlen_q", max_seqlen_q),
+        most_keys=_checks.count("max_seqlen_k", max_seqlen_k),
+    )
+
+
+def _deliver(name: str, target: Tensor | None, result: Tensor) -> Tensor:
+    if target is None:
+        return result
+    _checks.check_exact(name, target, result, result.dtype, result.shape)
+    return target.copy_(result)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    extras: Extras,
+    dropout_p: float,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    needs_gradients = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if needs_gradients:
+        _checks.check_differentiable(q, v)
+    chance = _checks.dropout_chance(dropout_p)
+    rng_state = q.new_zeros(2, dtype=torch.int64)
+    if chance != 0:
+        rng_state = _dropout.draw_seed(q) if generator is None else rng_state.random_(generator=generator)
+        extras = _changed(extras, dropout_p=chance, dropout_seed=rng_state)
+    return *_ops.attend((q, k, v), scoring, extras, needs_gradients, True), rng_state
+
+
+def _signs(q: Tensor, k: Tensor, extras: Extras, dropout_p: float, rng_state: Tensor, is_wanted: bool) -> Tensor:
+    seed = rng_state if is_wanted and dropout_p != 0 else None
+    return _ops.dropout_signs(q, k, _changed(extras, dropout_p=float(dropout_p), dropout_seed=seed))
+
+
+def _backward(
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    targets: Sequence[Tensor | None],
+    scoring: Scoring,
+    extras: Extras,
+    dropout_p: float,
+    rng_state: Tensor | None,
+) -> tuple[Tensor, ...]:
+    q, k, v = inputs
+    _checks.check_differentiable(q, v)
+    *batch, queries, heads, _ = q.shape
+    for name, tensor in (("dout", dout), ("out", out)):
+        _checks.check_exact(name, tensor, q, q.dtype, (*batch, queries, heads, v.shape[-1]))
+    _checks.check_exact("softmax_lse", lse, q, torch.float32, (*batch, heads, queries))
+    chance = _checks.dropout_chance(dropout_p)
+    if chance != 0:
+        if rng_state is None:
+            raise ValueError("rng_state is None; with dropout it must be the one that the forward pass returned")
+        _checks.check_exact("rng_state", rng_state, q, torch.int64, (2,))
+        extras = _changed(extras, dropout_p=chance, dropout_seed=rng_state)
+
+    deltas = (dout.float() * out).sum(-1).transpose(-1, -2)
+    if not batch:
+        q, k, v, out, lse, dout = (x[None] for x in (q, k, v, out, lse, dout))
+    gradients = _ops.gradients(q, k, v, *_unrounded(q, k, v, out, lse, scoring, extras), dout, None, *scoring, *extras)
+    delivered = [
+        _deliver(name, target, gradient if batch else gradient[0])
+        for name, target, gradient in zip(("dq", "dk", "dv"), targets, gradients, strict=True)
+    ]
+    return *delivered, deltas
+
+
+def _unrounded(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scoring: Scoring, extras: Extras
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Return `out`, `lse` and what rounding took from each, without which a 16-bit dq can be wholly wrong.
+
+    These signatures cannot carry that, so the forward pass is repeated. It may take another kernel than the caller's
+    did, and differ in the last bits. A row that differs by more was merged from several passes, and stays as it is.
+    """
+    if q.dtype == torch.float32:
+        return out, lse, None, None
+    own_out, own_lse, of_out, of_lse = _ops.traceable_forward(q, k, v, True, *scoring, *extras)
+    step = torch.finfo(q.dtype).eps
+    is_own = torch.isclose(own_lse, lse, rtol=1e-6, atol=step / 4)
+    is_own &= ((own_out - out).abs().amax(3) <= 2 * step * out.abs().amax(3)).transpose(1, 2)
+    is_own = is_own[..., None]
+    return own_out.where(is_own.transpose(1, 2), out), lse, of_out.where(is_own, 0), of_lse.where(own_lse == lse, 0)
