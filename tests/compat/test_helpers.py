@@ -172,6 +172,25 @@ def test_dropout_add_norm_of_some_rows(device, is_rms):
     assert_matches(dropout_add(is_rms, "_subset")(*inputs, 0.0, EPS, None, *rows, 1.5, 4, True), formula, inputs)
 
 
+@each_norm
+def test_the_norms_function_classes_have_their_own_order_of_arguments(is_rms):
+    x, x1, residual, weight, bias, columns, rows = leaves(*[(3, 8)] * 3, *[(8,)] * 3, (3,))
+    every_row, switches = torch.tensor([1, 2, 3]), (False, True, is_rms)
+    for function, arguments, total in (
+        (layer_norm.DropoutAddLayerNormFn, (residual, weight, bias, rows, columns, 0.0, EPS), x * rows.outer(columns)),
+        (
+            layer_norm.DropoutAddLayerNormSubsetFn,
+            (residual, weight, bias, columns, every_row.flip(0), every_row, 0.0, EPS, 1.5, 3),
+            1.5 * x.flip(0) * columns,
+        ),
+        (layer_norm.DropoutAddLayerNormParallelResidualFn, (x1, residual, weight, bias, None, None, 0.0, EPS), x + x1),
+    ):
+        out, *_, stream = function.apply(x, *arguments, *switches)
+        torch.testing.assert_close((out, stream), (norm(total + residual, weight, bias, is_rms), total + residual))
+        with pytest.raises(TypeError, match="apply got 1 arguments"):
+            function.apply(x)
+
+
 @pytest.mark.parametrize(
     ("module", "is_rms", "drops"),
     [

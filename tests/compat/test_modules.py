@@ -128,6 +128,13 @@ def test_the_dense_layer():
         module(x, process_group=object())
 
 
+def test_the_dense_layers_function_classes():
+    x, first, second = torch.randn(3, 6), torch.nn.Linear(6, 4), torch.nn.Linear(4, 5)
+    assert_near(fused_dense.FusedDenseFunc.apply(x, *first.parameters()), first(x))
+    out = fused_dense.FusedMLPFunc.apply(x, *first.parameters(), *second.parameters(), "relu")
+    assert_near(out, second(first(x).relu()))
+
+
 def test_a_block_in_both_orders():
     x, residual = torch.randn(2, 2, 5, 64)
     block = Block(64, resid_dropout1=0.5, drop_path2=0.5).eval()

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from flash_attn_rocm._compat.applied import applied
+
 from .activations import gelu_fwd, sqrelu_fwd
 
 _ACTIVATIONS: dict[str, Any] = {"gelu_approx": gelu_fwd, "relu": torch.relu, "sqrelu": sqrelu_fwd}
@@ -72,6 +74,13 @@ def fused_mlp_func(
     recomputes = torch.is_grad_enabled() and (checkpoint_lvl or not save_pre_act)
     out = checkpoint(layers, x, use_reentrant=False) if recomputes else layers(x)
     return (out, x) if return_residual else out
+
+
+def _mlp_by_layer(x: Tensor, weight1: Tensor, bias1: Tensor | None, weight2: Tensor, *others: Any) -> Any:
+    return fused_mlp_func(x, weight1, weight2, bias1, *others)
+
+
+FusedDenseFunc, FusedMLPFunc = applied(fused_dense_func), applied(_mlp_by_layer)
 
 
 class FusedMLP(torch.nn.Module):
