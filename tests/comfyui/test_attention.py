@@ -262,6 +262,11 @@ def test_cdna_may_give_up_a_call_only_to_sdpa(monkeypatch, model_default, vae_de
     assert patched_vae_attention(named(vae_default))(*[torch.ones(1, 8, 2, 2)] * 3) is is_sdpa
 
 
+def test_the_flags_function_does_not_hand_a_packed_batch_to_sdpa():
+    with pytest.raises(ValueError, match="q has shape"):
+        attention.flash_attn_func(*torch.ones(3, 9, 2, 8))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_flags_function_and_its_fallback_agree_and_are_contiguous(causal):
     qkv = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors(key_heads=2)]

@@ -21,7 +21,7 @@ NAMES = {
     "flash_attn.modules.mlp": "Mlp GatedMlp FusedMLP",
     "flash_attn.ops.activations": "swiglu SwiGLUFunction",
     "flash_attn.ops.fused_dense": "FusedDense fused_mlp_func",
-    "flash_attn.ops.layer_norm": "dropout_add_layer_norm layer_norm",
+    "flash_attn.ops.layer_norm": "dropout_add_layer_norm layer_norm DropoutAddLayerNormFn",
     "flash_attn.ops.rms_norm": "DropoutAddRMSNorm RMSNorm rms_norm",
     "flash_attn.ops.triton.cross_entropy": "cross_entropy_loss",
     "flash_attn.ops.triton.layer_norm": "RMSNorm layer_norm_fn rms_norm_fn",
@@ -32,6 +32,7 @@ NAMES = {
 assert importlib.util.find_spec("flash_attn")
 assert importlib.metadata.version("flash-attn") == importlib.metadata.version("flash_attn") == "2.8.3"
 assert set(importlib.metadata.packages_distributions()["flash_attn"]) == {"flash_attn"}
+assert not list(importlib.metadata.distributions(name="flash_attn", path=[torch.__path__[0]]))
 for module, names in NAMES.items():
     for name in names.split():
         getattr(importlib.import_module(module), name)

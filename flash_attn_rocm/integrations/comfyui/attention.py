@@ -147,7 +147,8 @@ def flash_attn_func(
     Where SDPA has the options, it falls back by itself, since ComfyUI would log an exception on every call.
     """
     has_scoring = tuple(window_size) != (-1, -1) or softcap or alibi_slopes is not None or attn_mask is not None
-    if has_scoring or deterministic or return_attn_probs:
+    is_dense = q.ndim == k.ndim == v.ndim == 4  # SDPA would accept a packed batch, and attend along the wrong axis.
+    if has_scoring or deterministic or return_attn_probs or not is_dense:
         options = (window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
         return _interface.flash_attn_func(q, k, v, dropout_p, softmax_scale, causal, *options, attn_mask=attn_mask)
 

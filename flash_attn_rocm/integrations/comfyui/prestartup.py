@@ -51,8 +51,9 @@ class FlashAttnForComfyUI:
         return spec
 
     def find_distributions(self, context: Any = None) -> Iterator[importlib.metadata.Distribution]:
-        wanted = getattr(context, "name", None) or _NAME
-        if wanted.lower().replace("-", "_") == _NAME and self._is_needed() and self._installed_file() is None:
+        is_named = (getattr(context, "name", None) or _NAME).lower().replace("-", "_") == _NAME
+        is_for_this_process = getattr(context, "path", sys.path) == sys.path  # Not a listing of some folder.
+        if is_named and is_for_this_process and self._is_needed() and self._installed_file() is None:
             yield _Distribution()
 
     def _is_needed(self) -> bool:
