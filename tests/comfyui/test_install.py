@@ -58,6 +58,12 @@ def test_install_then_uninstall_leaves_no_trace(portable, pack, typed, monkeypat
     assert contents(portable) == before
 
 
+@pytest.mark.parametrize("typed", ["{}", "\u201c{}\u201d"])
+def test_a_pasted_path_that_the_shell_split_at_its_spaces(portable, pack, typed):
+    assert main(["comfyui", "install", *typed.format(portable).split(" ")]) == 0
+    assert files(pack) == FILES
+
+
 def test_both_may_be_repeated(portable, capsys):
     for action in ("install", "install", "uninstall", "uninstall"):
         assert run(action, portable) == 0
@@ -120,6 +126,16 @@ def test_an_older_release_is_updated(portable, pack, tmp_path, monkeypatch):
     assert run("install", portable) == 0
     assert files(pack) == FILES
     assert (pack / "__init__.py").read_bytes() == (installer._SHIM / "__init__.py").read_bytes()
+
+
+@pytest.mark.parametrize("action", ["install", "uninstall"])
+def test_the_record_of_an_earlier_release_is_honoured(portable, pack, action):
+    run(action, portable)
+    expected = contents(portable)
+    shutil.copytree(Path(__file__).with_name("samples") / "first_release", pack, dirs_exist_ok=True)
+    assert contents(portable) != expected
+    assert run(action, portable) == 0
+    assert contents(portable) == expected
 
 
 @pytest.mark.parametrize("action", ["install", "uninstall"])

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -154,12 +153,14 @@ def test_the_shim_outlives_the_package(root, flash_attn):
     assert f"is not installed for {sys.executable}" in log.splitlines()[0]
 
 
-def test_the_names_that_shims_of_earlier_releases_use():
-    """Users keep their copy of the shim, so changing ours does not free these names."""
-    assert callable(runpy.run_path(str(PACKAGE / "integrations" / "comfyui" / "prestartup.py"))["main"])
-    exported = {}
-    exec("from flash_attn_rocm.integrations.comfyui.node_pack import *", exported)
-    assert set(NODES) <= exported["NODE_CLASS_MAPPINGS"].keys()
+def test_the_folder_that_an_earlier_release_installed_still_works(root):
+    """Users keep their copy of the shim, so changing ours does not free the names that it uses."""
+    shutil.rmtree(root / "custom_nodes" / installer.FOLDER)
+    shutil.copytree(TESTS / "comfyui" / "samples" / "first_release", root / "custom_nodes" / installer.FOLDER)
+    add_node(root, "Repeater", stand_in_comfyui.ATTENTION_MODULE)
+    found, log = start(root, FLAG)
+    assert (found["nodes"], found["kernel calls"]) == ([*NODES, "Repeater"], 1)
+    assert log == start_up_line("its nodes and --use-flash-attention")
 
 
 @pytest.fixture

@@ -17,7 +17,10 @@ def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
         description="Adds two nodes and --use-flash-attention to a ComfyUI. Run it with ComfyUI's own Python.",
     )
     parser.add_argument("action", type=_variables.word, choices=("install", "uninstall"))
-    parser.add_argument("folder", metavar="DIR", help="the ComfyUI folder, or the portable folder that holds it")
+    # A path that is pasted without quotes arrives split at its spaces.
+    parser.add_argument(
+        "folder", nargs="+", metavar="DIR", help="the ComfyUI folder, or the portable folder that holds it"
+    )
     parser.set_defaults(run=_run)
 
 
@@ -25,7 +28,7 @@ def _run(options: argparse.Namespace) -> int:
     from flash_attn_rocm.integrations.comfyui import installer
 
     try:
-        custom_nodes = installer.find_custom_nodes(options.folder)
+        custom_nodes = installer.find_custom_nodes(" ".join(options.folder))
         report = installer.install(custom_nodes) if options.action == "install" else installer.uninstall(custom_nodes)
     except (installer.RefusalError, OSError) as error:
         print(f"Cannot {options.action}: {error}", file=sys.stderr)
