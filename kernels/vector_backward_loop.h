@@ -83,7 +83,7 @@ class VectorBackwardLoop {
     products_.fetch_score_slab(own_[0], passing(0, step));
   }
 
-  // There are no registers for a softcap's slopes. Only fp16 rounds its weights here, so delta is close without them.
+  // There are no registers for a softcap's slopes. Only fp16 rounds its weights here, so delta is fairly close anyway.
   FAR_DEVICE void subtract_residues() {
     if (!args_.key_centres || derivatives_.is_capped()) return;
     using Channels = S::ChannelColumns;

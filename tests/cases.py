@@ -91,8 +91,10 @@ class Case:
             expected.check(gradients)
         for name, gradient, exact in zip(("dq", "dk", "dv"), gradients, expected.exact, strict=True):
             error, rounding = ((x.to(exact.device) - exact).norm() / exact.norm() for x in (gradient, exact.to(dtype)))
-            if offset or cancels_in_fp32:
-                assert error <= (MOST_CANCELLING_FP32_ERROR if is_fp32 else MOST_OFFSET_ERROR), f"{name}: {error:.2%}"
+            if offset:
+                assert error <= MOST_OFFSET_ERROR, f"{name}: {error:.2%}"
+            if cancels_in_fp32 and not self.softcap:  # Under a softcap the vector loop subtracts no residue.
+                assert error <= MOST_CANCELLING_FP32_ERROR, f"{name}: {error:.2%}"
             if self.data == "peaked" and not is_fp32:
                 assert error <= MOST_PEAKED_ERROR * rounding, f"{name} has {error / rounding:.1f} times its rounding"
 

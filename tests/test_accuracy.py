@@ -8,8 +8,9 @@ import pytest
 import sequence_cases as sequences
 import torch
 import torch_api
+from gradient_properties import PROPERTIES
 from reference import Expected, ExpectedGradients
-from support import IS_HOPPER, kernels_run, needs_gpu
+from support import IS_HOPPER, kernels_run, needs_gpu, on_each_device
 
 from flash_attn_rocm import flash_attn_func
 from flash_attn_rocm._loop import shared_loop
@@ -124,6 +125,14 @@ def test_gpu_at_full_size(case, dtype):
 @pytest.mark.parametrize("case", FULL_BACKWARD, ids=str)
 def test_gpu_gradients_at_full_size(case, dtype):
     differentiate_and_check(case, dtype, "cuda")
+
+
+@on_each_device
+@pytest.mark.usefixtures("loop")
+@each_dtype
+@pytest.mark.parametrize(("check", "case"), PROPERTIES, ids=[str(case) for _, case in PROPERTIES])
+def test_gradient_properties(check, case, dtype, device):
+    check(case, dtype, device, lambda *inputs: torch_api.gradients(case, *inputs, None))
 
 
 def test_the_reference_agrees_with_sdpa():

@@ -12,6 +12,7 @@ import torch
 from c_api_cases import NAMED, Gradients
 from cases import Case
 from ci import LONG
+from gradient_properties import PROPERTIES
 from hip_runtime import Mirror
 from sequence_cases import CacheCase, PackedCase
 from support import kernels_run
@@ -149,6 +150,25 @@ def test_subnormal_output_gradients_survive_gfx90a(hip, case):
         assert (gradient - exact).norm() <= 2 * (exact.half() - exact).norm()
 
 
+@pytest.mark.parametrize(("check", "case"), PROPERTIES, ids=[str(case) for _, case in PROPERTIES])
+@pytest.mark.parametrize("site", ONE_PER_FAMILY, ids=str)
+def test_gradient_properties(hip, device, site, check, case):
+    check(case, c_api.DTYPE_NAMED[site.dtype], "cpu", lambda *inputs: device.gradients(Mirror(hip), *inputs))
+
+
+@pytest.mark.parametrize("name", ["gqa", "huge-scores"])
+@pytest.mark.parametrize("site", ONE_PER_FAMILY, ids=str)
+def test_gradients_need_no_remainder_and_no_promise(hip, device, site, name):
+    """As for a C program that leaves those fields 0. Huge scores then only stay finite."""
+    case, dtype = NAMED[name], c_api.DTYPE_NAMED[site.dtype]
+    tensors, options = case.inputs(dtype)
+    options |= {"out_remainder": None, "lse_remainder": None, "has_all_keys": False}
+    gradients = device.gradients(Mirror(hip), tensors, options, *case.result_gradients(dtype))
+    assert all(x.isfinite().all() for x in gradients)
+    if name == "gqa":
+        case.check_gradients(gradients, dtype)
+
+
 _ORDERED = (
     *(NAMED[name] for name in ("mask-keys-per-head", "split-decode-many", "paged-chunk-general")),
     Gradients(Case("order-plain", 35, 139, 32, heads=4, key_heads=1, causal=True)),
@@ -200,6 +220,15 @@ def test_an_append_with_no_valid_slot_changes_none(hip, device, site, fault):
     expected = reference.append(*tensors, options["k"], options["v"], case.keys[:1], False, **indices)
     device.append(Mirror(hip), tensors, options)
     assert c_api_cases.same_bits(tensors, expected)
+
+
+@pytest.mark.parametrize("site", ONE_PER_FAMILY, ids=str)
+def test_a_query_beyond_the_rotary_table_gives_nan(hip, device, site):
+    case = CacheCase("past-the-table", 5, (9, 29), 32, appended=1, spare=0, causal=True, rotary_size=16)
+    tensors, options = case.inputs(c_api.DTYPE_NAMED[site.dtype])
+    options |= {name: options[name][: case.room + 2] for name in ("rotary_cos", "rotary_sin")}
+    out, _ = device.attention(Mirror(hip), tensors, options)
+    assert out.isnan().all(-1)[..., 0].tolist() == [[False] * 5, [False] * 3 + [True] * 2]
 
 
 # ---- The guard on first use ----
