@@ -209,6 +209,7 @@ PACKED = {"q": ones(1, 5, 4, 8), "k": ones(1, 7, 2, 8), "v": ones(1, 7, 2, 8), "
         ("forward", "alibi_slopes", torch.ones(1, 4), {}),
         ("forward", "attn_mask", torch.ones(2, 4, 5, 6), {}),
         ("extended_forward", "lse_remainder", torch.ones(2, 4, 4), {}),
+        ("extended_forward", "out_remainder", ones(2, 4, 4, 8), {}),
         ("extended_forward", "dropout_seed", int32(1, 2), {}),
         ("extended_forward", "query_offsets", int32(0, 2, 5), {}),
         ("extended_forward", "key_offsets", int32(0, 7), PACKED),
