@@ -4,7 +4,7 @@ import torch
 
 from flash_attn_rocm import _devices, _self_check
 from flash_attn_rocm._layout import ABSENT, dense_or_absent, with_dense_channels
-from flash_attn_rocm._options import Extras, NewTokens, Scoring, native_cache_indices
+from flash_attn_rocm._options import Extras, NewTokens, Scoring, has_no_heads, native_cache_indices
 
 _append_out = torch.ops.flash_attn_rocm.append_out.default
 _CHECKED_HEAD_SIZES = (44, 27)  # One kernel serves them all.
@@ -20,6 +20,8 @@ def append(
     uncounted: bool = False,
 ) -> torch.Tensor:
     """Write the new tokens into the caches themselves. Return q, rotated if there is a rotary table."""
+    if has_no_heads(q, extras):
+        return q.new_empty(q.shape)
     stream, threads = 0, 0
     if q.is_cuda:
         index = q.get_device()

@@ -7,7 +7,7 @@ import torch
 from flash_attn_rocm import _devices, _loop
 from flash_attn_rocm._forward import forward
 from flash_attn_rocm._layout import ABSENT, dense_or_absent, in_aligned_chunks, new_remainders, with_dense_channels
-from flash_attn_rocm._options import Extras, Scoring, batch_size, native_biases, native_extras
+from flash_attn_rocm._options import Extras, Scoring, batch_size, has_no_heads, native_biases, native_extras
 from flash_attn_rocm._tuning import choices
 from flash_attn_rocm._workspace import new_workspace
 
@@ -30,6 +30,10 @@ def backward(
     tiling: int = 0,
 ) -> None:
     """Overwrite `gradients`, which are shaped like q, k and v. `uncounted` and `tiling` are as in the forward pass."""
+    if has_no_heads(q, extras):
+        for gradient in gradients:
+            gradient.zero_()
+        return
     lay_out = in_aligned_chunks if q.is_cuda else with_dense_channels
     q, k, v, out, out_gradient, *written = map(lay_out, (q, k, v, out, out_gradient, *gradients))
     workspace, stream, threads = ABSENT, 0, 0

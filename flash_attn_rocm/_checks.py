@@ -1,10 +1,17 @@
-"""Argument checks. Each error names the argument, what it was and what is allowed."""
+"""Argument checks. Each error names the argument, what it was and what is allowed.
 
+What a tracer's symbolic sizes leave open is checked by the C op, when it runs.
+"""
+
+import math
 import operator
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+
+from flash_attn_rocm._options import DEFAULT_SCALE
+from flash_attn_rocm._symbols import shapes_differ, surely
 
 MAX_HEAD_SIZE = 1024
 MAX_BACKWARD_HEAD_SIZE = 256
@@ -43,7 +50,7 @@ def _wrong_axes(name: str, tensor: torch.Tensor, axes: Axes) -> ValueError:
 def check_stacked(name: str, tensor: torch.Tensor, axes: Axes, count: int) -> None:
     """Check a tensor that holds `count` of q, k and v along an axis before the heads."""
     _check_dense(name, tensor)
-    if tensor.ndim != len(axes) + 1 or tensor.shape[-3] != count:
+    if tensor.ndim != len(axes) + 1 or surely(tensor.shape[-3] != count):
         raise _wrong_axes(name, tensor, (*axes[:-2], str(count), *axes[-2:]))
 
 
@@ -72,52 +79,49 @@ def check_qkv(
         if tensor.dtype != dtype:
             raise TypeError(f"{name} has dtype {tensor.dtype}; it must have q's dtype, {dtype}")
     _check_shapes(q.shape, k.shape, v.shape, key_axes == DENSE, k_name, v_name)
-    if _may_pass_a_limit(q.numel() + k.numel()):
+    if surely(q.numel() + k.numel() > _MAX_LENGTH):
         _check_limits(q, k, v, key_axes, k_name)
-
-
-def _may_pass_a_limit(count: int) -> bool:
-    """A comparison would bind a tracer's symbolic sizes. There the limits are left to the C op."""
-    return not torch.compiler.is_compiling() and type(count) is int and count > _MAX_LENGTH
 
 
 def check_limit(what: str, count: int, most: int = _MAX_LENGTH) -> None:
     """The core has the same limits, but would refuse only after the outputs and any copies were allocated."""
-    if _may_pass_a_limit(count) and count > most:
+    if surely(count > most):
         raise ValueError(f"{what} is {count}; it must be at most {most}")
 
 
 def _check_limits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, key_axes: Axes, k_name: str) -> None:
     check_limit("q's number of tokens", q.shape[-3])
     check_limit(f"{k_name}'s number of tokens", k.shape[-3])
-    check_limit("the batch size times q's heads", q.shape[:-3].numel() * q.shape[-2])
-    check_limit("q's number of rows, over all tokens and heads,", q.shape[:-1].numel(), _MAX_ROWS)
+    check_limit("the batch size times q's heads", math.prod(q.shape[:-3]) * q.shape[-2])
+    check_limit("q's number of rows, over all tokens and heads,", math.prod(q.shape[:-1]), _MAX_ROWS)
     if key_axes in (CACHE, PAGED):
         check_limit(f"{k_name}'s number of {key_axes[0]}", k.shape[0])
     elif torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        check_limit("with gradients, k's number of rows, over all tokens and heads,", k.shape[:-1].numel(), _MAX_ROWS)
+        check_limit(
+            "with gradients, k's number of rows, over all tokens and heads,", math.prod(k.shape[:-1]), _MAX_ROWS
+        )
 
 
 def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, same_batch: bool, k_name: str, v_name: str) -> None:
-    heads, head_size = q[-2], q[-1]
-    if heads == 0 or (len(q) == 4 and q[0] == 0):
-        raise ValueError(f"q has shape {tuple(q)}; its batch size and its number of heads must be at least 1")
+    heads, head_size, key_heads = q[-2], q[-1], k[-2]
+    if surely(heads == 0):
+        raise ValueError(f"q has shape {tuple(q)}; its number of heads must be at least 1")
     for name, size in (("q", head_size), (v_name, v[-1])):
-        if not 1 <= size <= MAX_HEAD_SIZE:
+        if surely((size < 1) | (size > MAX_HEAD_SIZE)):
             raise ValueError(f"{name} has head size {size}; it must be from 1 to {MAX_HEAD_SIZE}")
-    if same_batch and k[0] != q[0]:
+    if same_batch and surely(k[0] != q[0]):
         raise ValueError(f"{k_name} has shape {tuple(k)}; it must have q's batch size, {q[0]}")
-    if k[-1] != head_size:
+    if surely(k[-1] != head_size):
         raise ValueError(f"{k_name} has shape {tuple(k)}; it must have q's head size, {head_size}")
-    if v[:-1] != k[:-1]:
+    if surely((v[0] != k[0]) | (v[1] != k[1]) | (v[-2] != key_heads)):
         raise ValueError(f"{v_name} has shape {tuple(v)}; up to the head size it must be {k_name}'s, {tuple(k[:-1])}")
-    if k[-2] == 0 or heads % k[-2] != 0:
-        raise ValueError(f"{k_name} and {v_name} have {k[-2]} heads; that must divide q's {heads} heads")
+    if surely(key_heads == 0) or surely(heads % key_heads != 0):
+        raise ValueError(f"{k_name} and {v_name} have {key_heads} heads; that must divide q's {heads} heads")
 
 
 def check_differentiable(q: torch.Tensor, v: torch.Tensor) -> None:
     for name, size in (("q", q.shape[-1]), ("v", v.shape[-1])):
-        if size > MAX_BACKWARD_HEAD_SIZE:
+        if surely(size > MAX_BACKWARD_HEAD_SIZE):
             raise NotImplementedError(
                 f"{name} has head size {size}, and an input requires a gradient; the backward pass goes up to "
                 f"{MAX_BACKWARD_HEAD_SIZE}. For inference, use torch.no_grad() or torch.inference_mode()"
@@ -141,14 +145,14 @@ def check_constant(name: str, tensor: torch.Tensor, q: torch.Tensor, dtype: torc
 
 def check_offsets(name: str, offsets: torch.Tensor, q: torch.Tensor) -> None:
     check_constant(name, offsets, q, torch.int32)
-    if offsets.ndim != 1 or offsets.shape[0] < 2:
-        raise ValueError(f"{name} has shape {tuple(offsets.shape)}; it must be [batch + 1], with a batch of at least 1")
-    check_limit("the batch size times q's heads", (offsets.shape[0] - 1) * q.shape[-2])
+    if offsets.ndim != 1 or surely((entries := offsets.numel()) == 0):
+        raise ValueError(f"{name} has shape {tuple(offsets.shape)}; it must be [batch + 1]")
+    check_limit("the batch size times q's heads", (entries - 1) * q.shape[-2])
 
 
 def check_exact(name: str, tensor: torch.Tensor, q: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     check_constant(name, tensor, q, dtype)
-    if tensor.shape != shape:
+    if shapes_differ(tensor.shape, shape):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}")
 
 
@@ -158,33 +162,53 @@ def check_indices(name: str, indices: torch.Tensor, q: torch.Tensor, count: int)
 
 def check_pages(table: torch.Tensor, q: torch.Tensor, v: torch.Tensor, batch: int) -> None:
     check_constant("block_table", table, q, torch.int32)
-    if table.ndim != 2 or table.shape[0] != batch or table.shape[1] == 0:
+    if table.ndim != 2 or surely((table.shape[0] != batch) | (table.shape[1] == 0)):
         raise ValueError(f"block_table has shape {tuple(table.shape)}; it must be ({batch}, at least one page)")
     pages, page_size, _, value_head_size = v.shape
-    if pages == 0 or page_size == 0 or page_size % _PAGE_SIZE_STEP != 0:
+    if surely((pages == 0) | (page_size == 0) | (page_size % _PAGE_SIZE_STEP != 0)):
         raise ValueError(
             f"the cache has {pages} pages of {page_size} tokens; it must have at least one page, and their size "
             f"must be a multiple of {_PAGE_SIZE_STEP}"
         )
     check_limit("the room in block_table, in tokens,", table.shape[1] * page_size)
     for size in (q.shape[-1], value_head_size):
-        if size > _MAX_PAGED_HEAD_SIZE:
+        if surely(size > _MAX_PAGED_HEAD_SIZE):
             raise ValueError(f"the cache has head size {size}; with a block_table the most is {_MAX_PAGED_HEAD_SIZE}")
+
+
+def check_rotary_table(cos: torch.Tensor, q: torch.Tensor, room: int) -> None:
+    most = q.shape[3] // 2
+    if cos.ndim != 2 or surely((cos.shape[0] < room) | (cos.numel() == 0) | (cos.shape[1] > most)):
+        raise ValueError(
+            f"rotary_cos has shape {tuple(cos.shape)}; it must have a row for each of the cache's {room} positions, "
+            f"and from 1 to {most} columns"
+        )
+    check_limit("rotary_cos's number of positions", cos.shape[0])
 
 
 def check_alibi_slopes(slopes: torch.Tensor, q: torch.Tensor, batch: int) -> None:
     check_constant("alibi_slopes", slopes, q, torch.float32)
     heads = q.shape[-2]
-    if slopes.shape != ((heads,) if slopes.ndim == 1 else (batch, heads)):
+    if shapes_differ(slopes.shape, (heads,) if slopes.ndim == 1 else (batch, heads)):
         raise ValueError(f"alibi_slopes has shape {tuple(slopes.shape)}; it must be ({heads},) or ({batch}, {heads})")
+
+
+def may_broadcast(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    if len(shape) > len(full):
+        return False
+    for axis, size in enumerate(shape, len(full) - len(shape)):
+        if surely((size != 1) & (size != full[axis])):
+            return False
+    return True
 
 
 def check_attn_mask(mask: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> None:
     check_constant("attn_mask", mask, q)
     if mask.dtype not in (torch.bool, q.dtype, torch.float32):
         raise TypeError(f"attn_mask has dtype {mask.dtype}; it must be torch.bool, torch.float32 or q's, {q.dtype}")
-    full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
-    if mask.ndim > 4 or any(size != 1 and size != full[axis] for axis, size in enumerate(mask.shape, 4 - mask.ndim)):
+    batch, queries, heads, _ = q.shape
+    full = (batch, heads, queries, k.shape[1])
+    if not may_broadcast(mask.shape, full):
         raise ValueError(
             f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to [batch, heads, queries, keys], {full}"
         )
@@ -195,6 +219,9 @@ def finite_float(name: str, value: Any, least: float = -_FLOAT32_MAX, most: floa
     if not isinstance(value, (float, int)):
         if not hasattr(value, "__float__") or (isinstance(value, torch.Tensor) and value.numel() != 1):
             raise TypeError(f"{name} is {value!r}; it must be a number")
+        if isinstance(value, torch.Tensor):
+            _check_dense(name, value)
+            refuse_gradient(name, value)
         value = float(value)
     if not least <= value <= most:
         raise ValueError(f"{name} is {value}; it must be a finite number from {least:g} to {most:.8g}")
@@ -202,15 +229,16 @@ def finite_float(name: str, value: Any, least: float = -_FLOAT32_MAX, most: floa
 
 
 def window_sides(window_size: Any) -> tuple[int, int]:
+    """Return the sides as the core takes them: -1 for one that is surely negative."""
     try:
         left, right = window_size
         if not (isinstance(left, (int, torch.SymInt)) and isinstance(right, (int, torch.SymInt))):
             left, right = operator.index(left), operator.index(right)
     except (TypeError, ValueError):
         raise TypeError(f"window_size is {window_size!r}; it must be two integers, (left, right)") from None
-    if not (-1 <= left <= _INT64_MAX and -1 <= right <= _INT64_MAX):
-        raise ValueError(f"window_size is {window_size!r}; each side must be -1 (unlimited) or from 0 to 2**63 - 1")
-    return left, right
+    if surely((left > _INT64_MAX) | (right > _INT64_MAX)):
+        raise ValueError(f"window_size is {window_size!r}; each side must be negative (unlimited) or up to 2**63 - 1")
+    return -1 if surely(left < 0) else left, -1 if surely(right < 0) else right
 
 
 def dropout_chance(value: Any) -> float:
@@ -219,16 +247,13 @@ def dropout_chance(value: Any) -> float:
 
 def count(name: str, value: Any, most: int = _MAX_LENGTH) -> int:
     """Return any integer, numpy's and a one-element tensor included, as an int."""
-    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_floating_point():
-        value = value.item()
-        if torch.compiler.is_compiling():  # Its value is not known yet; the C op will check it.
-            return value  # type: ignore[no-any-return]
-    elif not isinstance(value, (int, torch.SymInt)):
+    if not isinstance(value, (int, torch.SymInt)):
+        is_tensor = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_floating_point()
         try:
-            value = operator.index(value)
+            value = value.item() if is_tensor else operator.index(value)
         except TypeError:
             raise TypeError(f"{name} is {value!r}; it must be an integer") from None
-    if not 0 <= value <= most:
+    if surely((value < 0) | (value > most)):
         raise ValueError(f"{name} is {value}; it must be from 0 to {most}")
     return value  # type: ignore[no-any-return]
 
@@ -249,9 +274,15 @@ def scoring(
         check_alibi_slopes(alibi_slopes, q, batch)
     if attn_mask is not None:
         check_attn_mask(attn_mask, q, k)
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else finite_float("softmax_scale", softmax_scale)
     cap = finite_float("softcap", softcap, 0.0)
-    if cap != 0 and abs(scale) > cap * _FLOAT32_MAX:  # The core would refuse it only after a cache was appended to.
+    if softmax_scale is not None:
+        scale = finite_float("softmax_scale", softmax_scale)
+    elif type(head_size := q.shape[-1]) is int and not torch.compiler.is_dynamo_compiling():
+        scale = head_size**-0.5
+    else:
+        scale = DEFAULT_SCALE
+    # The core would refuse it only after a cache was appended to.
+    if cap != 0 and scale != DEFAULT_SCALE and abs(scale) > cap * _FLOAT32_MAX:
         raise ValueError(f"softcap is {cap}; softmax_scale / softcap must be finite in fp32")
     left, right = window_sides(window_size)
     return alibi_slopes, attn_mask, scale, cap, bool(causal), left, right

@@ -33,6 +33,9 @@ def try_forward(
         or forward_ad._current_level >= 0
         or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
         or (q.is_neg() or k.is_neg() or v.is_neg())  # The dispatcher would apply the sign.
+        # C would read a tensor as a number, and drop its gradient.
+        or (softmax_scale is not None and type(softmax_scale) is not float and isinstance(softmax_scale, torch.Tensor))
+        or (type(softcap) is not float and isinstance(softcap, torch.Tensor))
         or not ((on_gpu := q.is_cuda) or q.is_cpu)
     ):
         return None

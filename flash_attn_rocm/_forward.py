@@ -2,9 +2,17 @@
 
 import torch
 
-from flash_attn_rocm import _devices
-from flash_attn_rocm._layout import ABSENT, CHANNEL_STEP, in_aligned_chunks, new_lse, new_out, with_dense_channels
-from flash_attn_rocm._options import Extras, batch_size, native_biases, native_extras
+from flash_attn_rocm import _devices, _replay
+from flash_attn_rocm._layout import (
+    ABSENT,
+    CHANNEL_STEP,
+    TOKEN_MAJOR,
+    in_aligned_chunks,
+    new_lse,
+    new_out,
+    with_dense_channels,
+)
+from flash_attn_rocm._options import Extras, batch_size, has_no_heads, native_biases, native_extras
 from flash_attn_rocm._tuning import choices
 from flash_attn_rocm._workspace import new_workspace
 
@@ -37,6 +45,12 @@ def forward(
 
     Small calls are bound by this function's time, so it reads few attributes of tensors: each costs 0.1 microseconds.
     """
+    order = TOKEN_MAJOR if extras is None else extras.out_order
+    if has_no_heads(q, extras):
+        return new_out(q, v, order).zero_(), new_lse(q).fill_(torch.inf) if return_lse else ABSENT
+    if extras is not None and extras.dropout_seed is not None and not uncounted:
+        _replay.note_dropout()
+
     slopes = mask = workspace = ABSENT
     stream = threads = value_padding = 0
     if q.is_cuda:
@@ -57,14 +71,15 @@ def forward(
     if alibi_slopes is not None or attn_mask is not None:
         batch = q.shape[0] if extras is None else batch_size(q, extras)
         slopes, mask = native_biases(alibi_slopes, attn_mask, batch, q, k)
-    out, lse = new_out(q, v), new_lse(q) if return_lse else ABSENT
+    out, lse = new_out(q, v, order), new_lse(q) if return_lse else ABSENT
     arguments = (q, k, v, slopes, mask, softmax_scale, softcap, causal, window_left, window_right, out, lse, workspace)
     if extras is None:
         _forward_out(*arguments, tiling, stream, threads, uncounted)
     else:
         _extended_forward_out(*arguments, *remainders, *native_extras(extras), tiling, stream, threads, uncounted)
     if value_padding:
-        out = out[..., :-value_padding].clone(memory_format=torch.contiguous_format)
+        unpadded = out[..., :-value_padding]
+        out = new_out(q, unpadded, order).copy_(unpadded)
     return out, lse
 
 

@@ -8,9 +8,8 @@ from flash_attn_rocm import _checks, _direct, _dropout, _ops
 from flash_attn_rocm._forward import forward
 from flash_attn_rocm._options import Extras, Scoring
 
-_Inputs = tuple[
-    torch.Tensor, torch.Tensor | None, torch.Tensor | None
-]  # (q, k, v), (q, kv, None) or (qkv, None, None).
+# (q, k, v), (q, kv, None) or (qkv, None, None).
+_Inputs = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
 
 def flash_attn_func(
@@ -39,8 +38,8 @@ def flash_attn_func(
         dropout_p: The chance that a probability is dropped, below 1. It applies in evaluation too.
         softmax_scale: Any finite number; head_size ** -0.5 by default.
         causal: Keep the keys j <= p, which aligns the mask to the bottom right.
-        window_size: (left, right) keeps p - left <= j <= p + right. A side of -1, or of key_length and above, is
-            unlimited.
+        window_size: (left, right) keeps p - left <= j <= p + right. A negative side, or one of key_length and above,
+            is unlimited.
         softcap: If positive, scaled scores s become softcap * tanh(s / softcap).
         alibi_slopes: fp32, [heads] or [batch, heads]. Adds -slope * |p - j| after the softcap.
         deterministic: Has no effect: the results and the gradients are always repeatable.
@@ -55,6 +54,8 @@ def flash_attn_func(
         [batch, heads, query_length, key_length] with both lengths rounded up to 128, negative where a key was dropped.
     """
     results = None
+    if type(dropout_p) is not float:
+        dropout_p = _checks.dropout_chance(dropout_p)
     if attn_mask is None and alibi_slopes is None and dropout_p == 0:
         results = _direct.try_forward(q, k, v, softmax_scale, softcap, causal, window_size, return_attn_probs)
     if results is None:
@@ -129,7 +130,8 @@ def flash_attn_varlen_func(
         cu_seqlens_q: int32 [batch + 1], ascending. Sequence b is q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]], which may be
             empty. A query of no sequence gives zeros.
         cu_seqlens_k: The same for the keys.
-        max_seqlen_q: At least the longest sequence's number of queries.
+        max_seqlen_q: The longest sequence's number of queries. It is a hint for planning: a wrong one may cost time,
+            but the output, the LSE and the gradients are right all the same.
         max_seqlen_k: The same for the keys.
         block_table: int32 [batch, pages_per_sequence]: each sequence's pages, whose size is a multiple of 16. It
             excludes gradients and dropout.
@@ -219,6 +221,10 @@ def _attend_dense(inputs: _Inputs, dropout_p: Any, options: tuple[Any, ...], ret
     return _attend(inputs, scoring, Extras(*_dropout.draw(q, dropout_p)), return_attn_probs)
 
 
+def _as_batch_of_one(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.unsqueeze(0)
+
+
 def _attend_varlen(
     inputs: _Inputs,
     sequences: tuple[torch.Tensor, torch.Tensor, Any, Any],
@@ -236,14 +242,14 @@ def _attend_varlen(
     scoring = Scoring(*_checks.scoring(q, k, batch, *options))
     if block_table is None:
         first, second, third = inputs
-        inputs = first[None], None if second is None else second[None], None if third is None else third[None]
+        inputs = first.unsqueeze(0), _as_batch_of_one(second), _as_batch_of_one(third)
     else:
         _checks.check_pages(block_table, q, v, batch)
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             _checks.refuse_gradient(name, tensor, "a paged cache has no backward pass")
         if dropout_p != 0:
             raise NotImplementedError(f"dropout_p is {dropout_p!r}; with a block_table it must be 0")
-        inputs = q[None], k, v
+        inputs = q.unsqueeze(0), k, v
 
     extras = Extras(*_dropout.draw(q, dropout_p), query_offsets, key_offsets, *most, block_table=block_table)
     results = _attend(inputs, scoring, extras, return_attn_probs)

@@ -6,6 +6,7 @@ import torch
 
 from flash_attn_rocm import _checks, _ops
 from flash_attn_rocm._options import Extras, NewTokens, Scoring, cache_room
+from flash_attn_rocm._symbols import shapes_differ, surely
 
 _NO_BACKWARD = "flash_attn_with_kvcache has no backward pass"
 
@@ -64,8 +65,11 @@ def flash_attn_with_kvcache(
     scoring = Scoring(*_checks.scoring(q, k_cache, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
     splits = _checks.count("num_splits", num_splits)
     _check_addressing(q, v_cache, cache_batch_idx, cache_leftpad, block_table)
-    if block_table is None and cache_batch_idx is None and k_cache.shape[0] != batch:
-        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+    if block_table is None and cache_batch_idx is None and not surely(k_cache.shape[0] == batch):
+        if _ops.is_traced(q, k_cache, v_cache):  # A slice would bind the sizes, and be appended to by way of a copy.
+            cache_batch_idx = torch.arange(batch, dtype=torch.int32, device=q.device)
+        else:
+            k_cache, v_cache = k_cache[:batch], v_cache[:batch]
 
     room, new = cache_room(k_cache, block_table), None
     if k is not None and v is not None:
@@ -116,7 +120,7 @@ def _check_addressing(
     least = batch if cache_batch_idx is None else 1
     if block_table is not None:
         _checks.check_pages(block_table, q, v_cache, batch)
-    elif entries < least:
+    elif surely(entries < least):
         raise ValueError(f"k_cache and v_cache have {entries} entries; this call needs at least {least}")
 
 
@@ -125,17 +129,18 @@ def _check_new_tokens(new: NewTokens, q: torch.Tensor, k_cache: torch.Tensor, v_
     _checks.check_limit("k's number of rows, over all tokens and heads,", new.new_k.numel() // new.new_k.shape[3])
     for name, tokens, cache in (("k", new.new_k, k_cache), ("v", new.new_v, v_cache)):
         _checks.refuse_gradient(name, tokens, _NO_BACKWARD)
-        if tokens.shape[2:] != cache.shape[2:] or tokens.shape[1] > room:
+        (_, count, heads, size), shape, strides = tokens.shape, cache.shape, cache.stride()
+        if surely((heads != shape[2]) | (size != shape[3]) | (count > room)):
             raise ValueError(
                 f"{name} has shape {tuple(tokens.shape)}; it must have at most {room} tokens, and {name}_cache's "
-                f"heads and head size, {tuple(cache.shape[2:])}"
+                f"heads and head size, {tuple(shape[2:])}"
             )
-        if cache.stride(3) != 1 and cache.shape[3] != 1:
-            raise ValueError(f"{name}_cache has strides {cache.stride()}; to be appended to, the last must be 1")
-        if 0 in cache.stride() and any(
-            n > 1 and step == 0 for n, step in zip(cache.shape, cache.stride(), strict=True)
+        if surely((strides[3] != 1) & (shape[3] != 1)):
+            raise ValueError(f"{name}_cache has strides {strides}; to be appended to, the last must be 1")
+        if surely(strides[0] * strides[1] * strides[2] == 0) and any(
+            surely((n > 1) & (step == 0)) for n, step in zip(shape, strides, strict=True)
         ):
-            raise ValueError(f"{name}_cache has strides {cache.stride()}; an expanded tensor cannot be appended to")
+            raise ValueError(f"{name}_cache has strides {strides}; an expanded tensor cannot be appended to")
 
     cos, sin = new.rotary_cos, new.rotary_sin
     if cos is None and sin is None:
@@ -144,11 +149,6 @@ def _check_new_tokens(new: NewTokens, q: torch.Tensor, k_cache: torch.Tensor, v_
         raise ValueError(f"rotary_{'cos' if cos is None else 'sin'} is None; the two tables must be given together")
     for name, table in (("rotary_cos", cos), ("rotary_sin", sin)):
         _checks.check_constant(name, table, q, q.dtype)
-    if cos.ndim != 2 or cos.shape[0] < max(room, 1) or not 1 <= cos.shape[1] <= q.shape[3] // 2:
-        raise ValueError(
-            f"rotary_cos has shape {tuple(cos.shape)}; it must have a row for each of the cache's {room} positions, "
-            f"and from 1 to {q.shape[3] // 2} columns"
-        )
-    _checks.check_limit("rotary_cos's number of positions", cos.shape[0])
-    if sin.shape != cos.shape:
+    _checks.check_rotary_table(cos, q, room)
+    if shapes_differ(sin.shape, cos.shape):
         raise ValueError(f"rotary_sin has shape {tuple(sin.shape)}; it must have rotary_cos's, {tuple(cos.shape)}")

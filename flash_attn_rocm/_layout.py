@@ -1,9 +1,15 @@
 """The memory layouts that the C ops accept, and copies for the tensors that have another."""
 
+import itertools
+
 import torch
 
 CHANNEL_STEP = 8  # GPU head sizes are multiples of this,
 _ALIGNMENT = 16  # and rows start on multiples of this many bytes.
+
+# How an output's batch, token and head axes may lie in memory, outermost first. Ops take an index into this.
+ORDERS = tuple(itertools.permutations(range(3)))
+TOKEN_MAJOR, HEAD_MAJOR = ORDERS.index((0, 1, 2)), ORDERS.index((0, 2, 1))
 
 with torch.inference_mode(False):
     ABSENT = torch.empty(0, dtype=torch.float32, device="cpu")  # The C ops' None.
@@ -31,9 +37,11 @@ def in_aligned_chunks(tensor: torch.Tensor) -> torch.Tensor:
     return padded
 
 
-def new_out(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def new_out(q: torch.Tensor, v: torch.Tensor, order: int = TOKEN_MAJOR) -> torch.Tensor:
     batch, tokens, heads, _ = q.shape
-    return q.new_empty(batch, tokens, heads, v.shape[3])  # torch takes longer to parse a tuple.
+    if order == TOKEN_MAJOR:
+        return q.new_empty(batch, tokens, heads, v.shape[3])  # torch takes longer to parse a tuple.
+    return torch.empty_permuted((batch, tokens, heads, v.shape[3]), (*ORDERS[order], 3), dtype=q.dtype, device=q.device)
 
 
 def new_lse(q: torch.Tensor) -> torch.Tensor:

@@ -3,11 +3,14 @@
 Below the public functions q, k and v always have four axes: a packed batch is a batch of one, with offsets.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 
-from flash_attn_rocm._layout import ABSENT, dense_or_absent, with_dense_channels
+from flash_attn_rocm._layout import ABSENT, TOKEN_MAJOR, dense_or_absent, with_dense_channels
+
+DEFAULT_SCALE = math.inf  # Tells an op to work the scale out, so that a tracer need not fix the head size.
 
 
 class Scoring(NamedTuple):
@@ -23,13 +26,13 @@ class Scoring(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """Dropout, packed batches and KV caches."""
+    """Dropout, packed batches, KV caches, and what only SDPA asks for."""
 
     dropout_p: float = 0.0
     dropout_seed: torch.Tensor | None = None
     query_offsets: torch.Tensor | None = None
     key_offsets: torch.Tensor | None = None
-    most_queries: int = 0  # Of one sequence in a packed batch.
+    most_queries: int = 0  # Of one sequence in a packed batch. Both are only hints.
     most_keys: int = 0
     key_starts: torch.Tensor | None = None
     key_lengths: torch.Tensor | None = None
@@ -37,6 +40,8 @@ class Extras(NamedTuple):
     block_table: torch.Tensor | None = None
     appended_keys: int = 0
     splits: int = 0
+    top_left: bool = False  # The alignment of `causal`, for a dense batch. See _top_left.py.
+    out_order: int = TOKEN_MAJOR  # An index into _layout.ORDERS.
 
 
 class NewTokens(NamedTuple):
@@ -51,6 +56,13 @@ class NewTokens(NamedTuple):
 
 def batch_size(q: torch.Tensor, extras: Extras) -> int:
     return q.shape[0] if extras.query_offsets is None else extras.query_offsets.shape[0] - 1
+
+
+def has_no_heads(q: torch.Tensor, extras: Extras | None) -> bool:
+    """Whether the batch is empty or has no heads. The core takes neither."""
+    batch, _, heads, _ = q.shape
+    offsets = None if extras is None else extras.query_offsets
+    return not (batch and heads) or (offsets is not None and offsets.numel() == 1)
 
 
 def cache_room(k: torch.Tensor, block_table: torch.Tensor | None) -> int:

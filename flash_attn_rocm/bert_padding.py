@@ -1,6 +1,11 @@
 """FlashAttention's helpers for going between a padded batch and a packed one, in plain PyTorch."""
 
+from typing import cast
+
 import torch
+
+from flash_attn_rocm import _checks
+from flash_attn_rocm._symbols import differ
 
 __all__ = [
     "index_first_axis",
@@ -61,13 +66,15 @@ def unpad_input_for_concatenated_sequences(
     """
     lengths = _checked("attention_mask_in_length", attention_mask_in_length, hidden_states).long()
     totals, room = lengths.sum(1, keepdim=True), lengths.shape[1]
-    if ((lengths < 0) | (totals > room)).any():
+    misfits = cast(int, ((lengths < 0) | (totals > room)).sum().item())
+    if differ(misfits, 0):
         raise ValueError(f"attention_mask_in_length must hold lengths that add up to at most {room} in each row")
     return _pack(hidden_states, torch.arange(room, device=lengths.device) < totals, lengths[lengths != 0])
 
 
 def _checked(name: str, mask: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
-    if mask.shape != hidden_states.shape[:2]:
+    _checks.refuse_gradient(name, mask, "it only selects tokens")
+    if mask.ndim != 2 or hidden_states.ndim < 2 or any(differ(mask.shape[i], hidden_states.shape[i]) for i in (0, 1)):
         raise ValueError(
             f"{name} has shape {tuple(mask.shape)}; it must be hidden_states' [batch, seqlen], "
             f"{tuple(hidden_states.shape[:2])}"
@@ -81,4 +88,4 @@ def _pack(
     (indices,) = kept.flatten().nonzero(as_tuple=True)
     lengths = torch.cat((lengths.new_zeros(1), lengths))
     tokens = index_first_axis(hidden_states.flatten(0, 1), indices)
-    return tokens, indices, lengths.cumsum(0, dtype=torch.int32), int(lengths.max())
+    return tokens, indices, lengths.cumsum(0, dtype=torch.int32), cast(int, lengths.max().item())

@@ -1,5 +1,6 @@
 """Bad input raises an ordinary exception that says what was wrong. Nothing runs, and the next call works."""
 
+import functools
 import math
 
 import pytest
@@ -8,6 +9,7 @@ from support import kernels_run, needs_gpu, on_each_device
 
 import flash_attn_rocm
 from flash_attn_rocm import flash_attn_func
+from flash_attn_rocm.bert_padding import unpad_input
 
 
 def ones(*shape, dtype=torch.float16, **options):
@@ -27,7 +29,8 @@ BAD = [
     (lambda: {"q": ones(2, 5, 4, 8, dtype=torch.float64)}, TypeError, r"q has dtype torch.float64.*float16 or"),
     (lambda: {"v": ones(2, 7, 2, 8, dtype=torch.bfloat16)}, TypeError, r"v has dtype torch.bfloat16.*torch.float16"),
     (lambda: {"k": ones(2, 7, 2, 8, device="meta")}, ValueError, r"k is on meta.*q's device"),
-    (lambda: {"q": ones(0, 5, 4, 8)}, ValueError, r"q has shape \(0, 5, 4, 8\).*batch size.*at least 1"),
+    (lambda: {"q": ones(0, 5, 4, 8)}, ValueError, r"k has shape \(2, 7, 2, 8\).*batch size, 0"),
+    (lambda: {"q": ones(2, 5, 0, 8)}, ValueError, r"q has shape \(2, 5, 0, 8\).*heads must be at least 1"),
     (lambda: {"q": ones(2, 5, 4, 1025)}, ValueError, r"q has head size 1025.*1 to 1024"),
     (lambda: {"q": ones(2, 5, 4, 0)}, ValueError, r"q has head size 0.*1 to 1024"),
     (lambda: {"v": ones(2, 7, 2, 1025)}, ValueError, r"v has head size 1025.*1 to 1024"),
@@ -46,7 +49,7 @@ BAD = [
     (lambda: {"softcap": -1.0}, ValueError, r"softcap is -1.0.*from 0"),
     (lambda: {"window_size": 5}, TypeError, r"window_size is 5.*two integers"),
     (lambda: {"window_size": (1.5, 2)}, TypeError, r"window_size is \(1.5, 2\).*two integers"),
-    (lambda: {"window_size": (-2, 0)}, ValueError, r"window_size is \(-2, 0\).*-1 \(unlimited\)"),
+    (lambda: {"window_size": (2**63, 0)}, ValueError, r"window_size is \(9223\d+, 0\).*up to 2\*\*63 - 1"),
     (lambda: {"alibi_slopes": ones(4)}, TypeError, r"alibi_slopes has dtype torch.float16.*float32"),
     (lambda: {"alibi_slopes": ones(2, dtype=torch.float32)}, ValueError, r"alibi_slopes has shape \(2,\).*\(2, 4\)"),
     (lambda: {"alibi_slopes": torch.ones(4, device="meta")}, ValueError, r"alibi_slopes is on meta.*q's device"),
@@ -88,6 +91,8 @@ def test_parameters_are_accepted_where_no_gradient_is_recorded():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_forward_mode_gradients_are_refused_rather_than_dropped():
     with torch.autograd.forward_ad.dual_level():
+        scale = torch.autograd.forward_ad.make_dual(torch.tensor(0.3), torch.tensor(1.0))
+        assert_refused(NotImplementedError, r"softmax_scale has a forward-mode gradient", softmax_scale=scale)
         dual = torch.autograd.forward_ad.make_dual(ones(2, 5, 4, 8), ones(2, 5, 4, 8))
         assert_refused(NotImplementedError, r"q has a forward-mode gradient", q=dual)
 
@@ -138,7 +143,7 @@ BAD_ELSEWHERE = {
         (lambda: {"q": ones(1, 5, 4, 8)}, ValueError, r"q has shape \(1, 5, 4, 8\).*3 dimensions"),
         (lambda: {"v": ones(6, 2, 8)}, ValueError, r"v has shape \(6, 2, 8\).*\(7, 2\)"),
         (lambda: {"cu_seqlens_q": torch.tensor([0, 2, 5])}, TypeError, r"cu_seqlens_q has dtype torch.int64.*int32"),
-        (lambda: {"cu_seqlens_q": int32(0)}, ValueError, r"cu_seqlens_q has shape \(1,\).*batch of at least 1"),
+        (lambda: {"cu_seqlens_q": int32()}, ValueError, r"cu_seqlens_q has shape \(0,\).*batch \+ 1"),
         (lambda: {"cu_seqlens_k": int32(0, 7)}, ValueError, r"cu_seqlens_k has shape \(2,\).*\(3,\)"),
         (lambda: {"cu_seqlens_k": int32(0, 4, 7).to("meta")}, ValueError, r"cu_seqlens_k is on meta.*q's device"),
         (lambda: {"max_seqlen_q": -1}, ValueError, r"max_seqlen_q is -1.*from 0"),
@@ -193,6 +198,51 @@ def test_bad_argument_of_the_other_functions(device, name, replacements, error, 
         assert not ran
         assert all(arguments[cache].eq(1).all() for cache in CACHES if cache in arguments)
         assert function(**valid_arguments_of(name)).isfinite().all()
+
+
+each_function = pytest.mark.parametrize("name", ["func", *BAD_ELSEWHERE])
+
+
+def call(name, **options):
+    torch.manual_seed(0)
+    arguments = valid_arguments() if name == "func" else valid_arguments_of(name)
+    for value in arguments.values():
+        if torch.is_tensor(value) and value.is_floating_point():
+            value.normal_()
+    return getattr(flash_attn_rocm, f"flash_attn_{name}")(**arguments, **options)
+
+
+@each_function
+@pytest.mark.parametrize("value", [0.0, 0.25])
+def test_a_number_that_requires_a_gradient_is_refused_while_gradients_are_recorded(name, value):
+    for option in ("softmax_scale", "softcap", *["dropout_p"] * (name != "with_kvcache")):
+        learned = {option: torch.nn.Parameter(torch.tensor(value))}
+        with pytest.raises(NotImplementedError, match=f"{option} requires a gradient"):
+            call(name, **learned)
+        with torch.no_grad():
+            assert torch.equal(call(name, **learned), call(name, **{option: value}))
+
+
+def test_so_are_slopes_tables_caches_and_the_masks_of_unpadding():
+    learned = functools.partial(ones, requires_grad=True)
+    for name in BAD_ELSEWHERE:
+        with pytest.raises(NotImplementedError, match="alibi_slopes requires a gradient"):
+            call(name, alibi_slopes=learned(4, dtype=torch.float32))
+    arguments = valid_arguments_of("with_kvcache") | rotary(16, 4)
+    for name in ("k_cache", "v_cache", "k", "rotary_cos", "rotary_sin"):
+        with pytest.raises(NotImplementedError, match=f"{name} requires a gradient"):
+            flash_attn_rocm.flash_attn_with_kvcache(**arguments | {name: learned(*arguments[name].shape)})
+    with pytest.raises(NotImplementedError, match="attention_mask requires a gradient"):
+        unpad_input(ones(2, 5, 8), learned(2, 5))
+
+
+@each_function
+@pytest.mark.parametrize("side", [-2, -(2**31) - 5, -(2**70)])
+def test_a_negative_side_of_a_window_is_no_mistake_but_unlimited(name, side):
+    assert not torch.equal(call(name, window_size=(0, -1)), call(name))
+    assert torch.equal(call(name, window_size=(side, side)), call(name))
+    assert torch.equal(call(name, window_size=(0, side)), call(name, window_size=(0, -1)))
+    assert torch.equal(call(name, window_size=(side, 0)), call(name, causal=True))
 
 
 PACKED = {"q": ones(1, 5, 4, 8), "k": ones(1, 7, 2, 8), "v": ones(1, 7, 2, 8), "query_offsets": int32(0, 2, 5)}

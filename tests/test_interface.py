@@ -75,6 +75,19 @@ def test_a_result_worked_out_by_hand(device):
 
 
 @on_each_device
+def test_an_empty_batch(device):
+    q = torch.ones(0, 5, 2, 8, device=device, requires_grad=True)
+    out, lse, _ = flash_attn_func(q, q, q, return_attn_probs=True)
+    assert (out.shape, lse.shape, torch.autograd.grad(out.sum(), q)[0].shape) == (q.shape, (0, 2, 5), q.shape)
+
+    padding = torch.ones(3, 2, 8, device=device, requires_grad=True)
+    offsets = torch.zeros(1, dtype=torch.int32, device=device)
+    out, lse, _ = flash_attn_rocm.flash_attn_varlen_func(*[padding] * 3, offsets, offsets, 0, 0, return_attn_probs=True)
+    assert lse.eq(math.inf).all()
+    torch.testing.assert_close((out, *torch.autograd.grad(out.sum(), padding)), [torch.zeros_like(padding)] * 2)
+
+
+@on_each_device
 def test_every_head_size(device):
     for size in range(1, 257):
         case = Case(f"d{size}", 35, 21, size)
