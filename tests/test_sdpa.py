@@ -33,6 +33,11 @@ def expected(q, k, v, mask=None, **options):
     return torch_sdpa(*(x.cpu().double() for x in (q, k, v)), mask, **options)
 
 
+def layout_of(x):
+    """The strides that decide which views there are."""
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+
+
 def check(q, k, v, mask=None, tolerance=2e-5, **options):
     with routed() as (ran, handed_over):
         out = scaled_dot_product_attention(q, k, v, mask, **options)
@@ -71,8 +76,8 @@ def test_the_signature_is_pytorchs():
 )
 def test_leading_axes_broadcast(device, q, k, v, mask):
     q, k, v, mask = draw((*q, 9, 16), (*k, 13, 16), (*v, 13, 24), (*mask, 9, 13), device=device)
-    assert check(q, k, v).is_contiguous()
-    assert check(q, k, v, mask, scale=0.3).is_contiguous()
+    assert layout_of(check(q, k, v)) == layout_of(torch_sdpa(q, k, v))
+    assert layout_of(check(q, k, v, mask, scale=0.3)) == layout_of(torch_sdpa(q, k, v, mask))
     check(q, k, v, mask > -0.5)
     check(q, k, v, is_causal=True)
 
@@ -101,10 +106,11 @@ def test_a_query_that_sees_no_key_gives_zeros(device):
 
 
 @on_each_device
-def test_a_token_major_query_gives_a_token_major_result(device):
+def test_slices_of_one_projection(device):
     q, k, v = (x.transpose(1, 2) for x in draw((2, 9, 3, 3, 16), device=device)[0].unbind(2))
-    assert check(q, k, v).transpose(1, 2).is_contiguous()
-    assert check(q, k[:, :, :4], v[:, :, :4], is_causal=True).transpose(1, 2).is_contiguous()
+    assert layout_of(check(q, k, v)) == layout_of(torch_sdpa(q, k, v))
+    k, v = k[:, :, :4], v[:, :, :4]
+    assert layout_of(check(q, k, v, is_causal=True)) == layout_of(torch_sdpa(q, k, v, is_causal=True))
 
 
 @on_each_device

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from flash_attn_rocm.integrations.patch import Patch
+from flash_attn_rocm.integrations.overrides import Redirect
+from flash_attn_rocm.integrations.patch import Patch, lock
 from flash_attn_rocm.integrations.sdpa import scaled_dot_product_attention
-from flash_attn_rocm.integrations.torch_backends import torch_sdpa
 
 
 def patch_diffusers(model: Any) -> Patch:
     """Run the attention of a diffusers model, or of every model in a pipeline, on our kernels.
 
     Other models are untouched. It lasts until the result's `undo()`, or the end of `with patch_diffusers(model):`.
+    With several patches on a module, it lasts until all have ended, in any order.
     """
     parts = [model] if isinstance(model, torch.nn.Module) else getattr(model, "components", {}).values()
     found = [module for part in parts if isinstance(part, torch.nn.Module) for module in _attention_modules(part)]
@@ -28,7 +28,8 @@ def patch_diffusers(model: Any) -> Patch:
             f"model is a {type(model).__name__} without attention modules; "
             "it must be a diffusers pipeline, or a model such as pipeline.unet, .transformer or .vae"
         )
-    return Patch(*(_redirect(module) for module in found if not isinstance(module.forward, _RedirectedForward)))
+    with lock:
+        return Patch(*map(_redirect, found))
 
 
 def _attention_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -39,40 +40,33 @@ def _attention_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             yield from _attention_modules(child)
 
 
-class _Redirect(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch_sdpa:
-            func = scaled_dot_product_attention
-        elif func is torch.Tensor.unflatten:  # torch.compile cannot trace that method under a mode.
-            func = torch.unflatten
-        return func(*args, **(kwargs or {}))
-
-
 class _RedirectedForward:
     """An object rather than a closure, so that a copy of the model runs its own weights."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self.__wrapped__ = forward
-        self.active = True
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.__wrapped__ = module.forward
+        self.wraps_instance_attribute = "forward" in vars(module)
+        self.patches = 0  # In force. Offloading and caching wrap `forward` too, and may keep ours beyond the last.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.active:
+        if not self.patches:
             return self.__wrapped__(*args, **kwargs)
-        with _Redirect():
+        with Redirect(scaled_dot_product_attention):
             return self.__wrapped__(*args, **kwargs)
 
 
 def _redirect(module: torch.nn.Module) -> Callable[[], None]:
     """Return the step that undoes it."""
-    had_its_own = "forward" in vars(module)
-    module.forward = redirected = _RedirectedForward(module.forward)
-    return functools.partial(_restore, module, redirected, had_its_own)
+    redirected = module.forward if isinstance(module.forward, _RedirectedForward) else _RedirectedForward(module)
+    module.forward = redirected
+    redirected.patches += 1
+    return functools.partial(_restore, module, redirected)
 
 
-def _restore(module: torch.nn.Module, redirected: _RedirectedForward, had_its_own: bool) -> None:
-    redirected.active = False  # Offloading and caching wrap `forward` too, and may hold ours by now.
-    if module.forward is redirected:
-        if had_its_own:
+def _restore(module: torch.nn.Module, redirected: _RedirectedForward) -> None:
+    redirected.patches -= 1
+    if module.forward is redirected and not redirected.patches:
+        if redirected.wraps_instance_attribute:
             module.forward = redirected.__wrapped__
         else:
             del module.forward

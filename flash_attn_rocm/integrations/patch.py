@@ -1,6 +1,11 @@
 """What the patch_* functions return."""
 
+import threading
 from collections.abc import Callable
+
+from flash_attn_rocm import _replay
+
+lock = threading.RLock()  # Held while anything is patched or restored.
 
 
 class Patch:
@@ -8,10 +13,13 @@ class Patch:
 
     def __init__(self, *undo_steps: Callable[[], object]) -> None:
         self._undo_steps = list(undo_steps)
+        _replay.note_switch()
 
     def undo(self) -> None:
-        while self._undo_steps:
-            self._undo_steps.pop()()
+        with lock:
+            while self._undo_steps:
+                self._undo_steps.pop()()
+                _replay.note_switch()
 
     def __enter__(self) -> "Patch":
         return self

@@ -14,20 +14,20 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from flash_attn_rocm import _availability, _checks
+from flash_attn_rocm import _availability, _checks, _replay
 from flash_attn_rocm._interface import flash_attn_func
+from flash_attn_rocm._symbols import run_while_tracing, surely
 from flash_attn_rocm._tuning import choices, classes, store
 from flash_attn_rocm.integrations import torch_backends
 
 _Result = TypeVar("_Result")
-_Function = TypeVar("_Function", bound=Callable[..., object])
 
 NOT_PLAIN = "tensor type", "nested and sparse tensors, and subclasses, bring their own attention"
 _TUNED = "tuning", "`tune` found SDPA faster for them on this GPU"
 _KEYS_THAT_HIDE_A_COPY = 2048
 # Per multiprocessor. SDPA does not cut its launches as we do, and Windows resets a GPU that is busy for two seconds.
 _MOST_SDPA_FLOPS = 250 * 10**9 if sys.platform == "win32" else None
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _logger = logging.getLogger("flash_attn_rocm")
 _counts: collections.Counter[str] = collections.Counter()
 _lock = threading.Lock()
@@ -44,12 +44,6 @@ def fallback_calls() -> dict[str, int]:
         return dict(_counts)
 
 
-def run_while_tracing(function: _Function) -> _Function:
-    """torch.compiler.assume_constant_result, without the seconds that it takes to import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 @run_while_tracing
 def count_fallback(reason: str, explanation: str) -> None:
     """Record a call that goes to PyTorch. `reason` is a key of fallback_calls(); both must be constants to a tracer."""
@@ -64,7 +58,7 @@ def is_plain(tensor: object) -> bool:
     """Whether this is a dense tensor with no behaviour of its own, which an adapter may take views of."""
     return (
         isinstance(tensor, torch.Tensor)
-        and type(tensor) in _PLAIN_TYPES
+        and type(tensor) in PLAIN_TYPES
         and tensor.layout is torch.strided
         and not tensor.is_nested
     )
@@ -85,6 +79,7 @@ def attend(
     fallback_is_sdpa: bool = True,
     fallback_is_fused: bool = True,
     finish: Callable[[torch.Tensor], _Result] | None = None,
+    run_kernel: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], _Result] | None = None,
 ) -> torch.Tensor | _Result:
     """Run flash_attn_func on [batch, tokens, heads, head_size] tensors, or return `fallback()` if we cannot.
 
@@ -96,27 +91,37 @@ def attend(
         fallback_is_sdpa: If not, the caller has reasons to avoid SDPA, and we keep the call even where that is faster.
         fallback_is_fused: If not, its shapes would lead SDPA to the math back end, so it is never called for speed.
         finish: Turns our output into the form of the fallback's. It is not applied to the latter.
+        run_kernel: Takes q, k, v and the mask in place of flash_attn_func. What it returns is not finished again.
+            Its caller has been through _refuse_tensors and autocast already.
     """
-    refusal = _refuse_tensors((q, k, v) if attn_mask is None else (q, k, v, attn_mask))
+    refusal = None
+    if run_kernel is None:
+        refusal = _refuse_tensors((q, k, v) if attn_mask is None else (q, k, v, attn_mask))
+        if refusal is None:
+            q, k, v, attn_mask = autocast(q, k, v, attn_mask)
     if refusal is None:
-        if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
-            q, k, v = _autocast(q), _autocast(k), _autocast(v)
-            attn_mask = None if attn_mask is None else _autocast(attn_mask)
-        needs_gradients = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-        refusal = _refuse_sizes(q, k, v) or _refuse_gradients(q, v, attn_mask, needs_gradients)
+        # Checkpointing may run a call without gradients and then with them, and both must drop the same weights.
+        drops, recording = bool(dropout_p != 0), torch.is_grad_enabled()
+        training = drops or (recording and (q.requires_grad or k.requires_grad or v.requires_grad))
+        refusal = _refuse_sizes(q, k, v)
+        if refusal is None and (drops or recording):
+            refusal = _refuse_gradients(q, v, attn_mask, training, scale, softcap, dropout_p)
+            if refusal is not None and drops:
+                _note_switch()
     if refusal is None and q.is_cuda:
         causal = bool(causal)
         sdpa_has_options = softcap == 0 and window_size == (-1, -1)
         if causal:
-            sdpa_has_options = sdpa_has_options and attn_mask is None and q.shape[1] in (1, k.shape[1])
+            aligns_alike = surely((q.shape[1] == 1) | (q.shape[1] == k.shape[1]))
+            sdpa_has_options = sdpa_has_options and attn_mask is None and aligns_alike
         index, sdpa_could = q.device.index, fallback_is_sdpa and sdpa_has_options
         tuned_class, suits_sdpa = None, False
-        if sdpa_could and (multiprocessors := _multiprocessors_if_tuned(index)) and dropout_p == 0:
-            tuned_class = classes.class_of(q, k, v, attn_mask, causal, needs_gradients, multiprocessors)
-            if tuned_class is not None and _suits_sdpa(q, k, v, attn_mask, needs_gradients, multiprocessors):
+        if sdpa_could and (multiprocessors := _multiprocessors_if_tuned(index)) and not drops and _has_a_class(q, k):
+            tuned_class = classes.class_of(q, k, v, attn_mask, causal, training, multiprocessors)
+            if tuned_class is not None and _suits_sdpa(q, k, v, attn_mask, training, multiprocessors):
                 suits_sdpa = True
         (_, _, heads, head_size), (_, _, key_heads, value_head_size) = q.shape, v.shape
-        # operator.index and the conditional expressions make constants of a tracer's symbols.
+        # operator.index and the conditional expression make constants of a tracer's symbols.
         refusal = _refuse_gpu(
             index,
             True if sdpa_could and fallback_is_fused else False,  # noqa: SIM210
@@ -127,17 +132,19 @@ def attend(
             operator.index(value_head_size),
             attn_mask is not None,
             causal,
-            True if heads != key_heads else False,  # noqa: SIM210
-            needs_gradients,
+            not surely(heads == key_heads),
+            training,
         )
     if refusal is None or refusal == _TUNED:
-        if needs_gradients and attn_mask is not None and not torch.compiler.is_compiling() and attn_mask.is_inference():
+        if training and attn_mask is not None and not torch.compiler.is_compiling() and attn_mask.is_inference():
             attn_mask = attn_mask.clone()  # Autograd cannot save a mask that a model cached during inference.
         try:
-            if refusal is None:
-                out = flash_attn_func(q, k, v, dropout_p, scale, causal, window_size, softcap, attn_mask=attn_mask)
-            else:
+            if refusal is not None:
                 out = _attend_by_sdpa(q, k, v, attn_mask, scale, causal)
+            elif run_kernel is not None:
+                return run_kernel(q, k, v, attn_mask)
+            else:
+                out = flash_attn_func(q, k, v, dropout_p, scale, causal, window_size, softcap, attn_mask=attn_mask)
         except (TypeError, ValueError) as error:  # PyTorch either allows more, or has its own words for the mistake.
             refusal = "arguments", "they are not valid here" if torch.compiler.is_compiling() else str(error)
         else:
@@ -158,6 +165,20 @@ def _attend_by_sdpa(
     return out
 
 
+@run_while_tracing
+def _note_switch() -> None:
+    _replay.note_switch()
+
+
+def autocast(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Cast them as autocast would for SDPA."""
+    if not torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
+        return q, k, v, mask
+    return _autocast(q), _autocast(k), _autocast(v), None if mask is None else _autocast(mask)
+
+
 def _autocast(tensor: torch.Tensor) -> torch.Tensor:
     kind = "cuda" if tensor.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind) and tensor.is_floating_point() and tensor.dtype != torch.float64:
@@ -166,6 +187,7 @@ def _autocast(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _refuse_tensors(tensors: tuple[torch.Tensor, ...]) -> tuple[str, str] | None:
+    """Return count_fallback's arguments if our kernels cannot take these tensors now, whatever their sizes."""
     for tensor in tensors:
         if not is_plain(tensor):
             return NOT_PLAIN
@@ -179,13 +201,14 @@ def _refuse_tensors(tensors: tuple[torch.Tensor, ...]) -> tuple[str, str] | None
 
 
 def _refuse_gradients(
-    q: torch.Tensor, v: torch.Tensor, attn_mask: torch.Tensor | None, needs_gradients: bool
+    q: torch.Tensor, v: torch.Tensor, attn_mask: torch.Tensor | None, training: bool, *numbers: object
 ) -> tuple[str, str] | None:
-    if attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled():
-        return "gradients", "the mask or bias requires a gradient, and only q, k and v get one"
-    if not needs_gradients:
+    for option in (attn_mask, *numbers):
+        if isinstance(option, torch.Tensor) and option.requires_grad:
+            return "gradients", "a mask, a bias or a scale requires a gradient, and only q, k and v get one"
+    if not training:
         return None
-    if q.shape[3] > _checks.MAX_BACKWARD_HEAD_SIZE or v.shape[3] > _checks.MAX_BACKWARD_HEAD_SIZE:
+    if _is_wider(q, v, _checks.MAX_BACKWARD_HEAD_SIZE):
         return "gradients", f"there is no backward pass for head sizes above {_checks.MAX_BACKWARD_HEAD_SIZE}"
     # PyTorch's fused kernels have no second derivatives either, so this is how callers ask for them.
     if not torch.compiler.is_compiling() and torch_backends.only_math_is_enabled():
@@ -198,11 +221,17 @@ def _refuse_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[st
         return "dtype", f"there are no kernels for {q.dtype}"
     if not q.ndim == k.ndim == v.ndim == 4:
         return "arguments", "q, k and v do not have 4 dimensions"
-    if q.numel() == 0 or v.numel() == 0:
+    if surely(q.numel() * v.numel() == 0):
         return "empty", "there is nothing to compute"
-    if q.shape[3] > _checks.MAX_HEAD_SIZE or v.shape[3] > _checks.MAX_HEAD_SIZE:
+    if _is_wider(q, v, _checks.MAX_HEAD_SIZE):
         return "head size", f"it is above {_checks.MAX_HEAD_SIZE}"
     return None
+
+
+def _is_wider(q: torch.Tensor, v: torch.Tensor, head_size: int) -> bool:
+    """Compiled code is traced again when the answer changes. An exported program cannot be, so its op checks."""
+    wider = (q.shape[3] > head_size) | (v.shape[3] > head_size)
+    return surely(wider) if torch.compiler.is_exporting() else bool(wider)
 
 
 @run_while_tracing
@@ -210,6 +239,11 @@ def _multiprocessors_if_tuned(index: int) -> int:
     """An exported program is for other machines too, and for lengths of any class."""
     tuning = choices.on_gpu(index)
     return tuning.multiprocessors if tuning.winners and not torch.compiler.is_exporting() else 0
+
+
+def _has_a_class(q: torch.Tensor, k: torch.Tensor) -> bool:
+    """A size that comes from data has none. A tracer knows of every other whether it is above 1."""
+    return not torch.compiler.is_compiling() or all(surely(n > 1) or surely(n <= 1) for n in (*q.shape, *k.shape))
 
 
 def _suits_sdpa(

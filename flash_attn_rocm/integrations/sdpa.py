@@ -1,17 +1,43 @@
 """PyTorch's scaled_dot_product_attention on our kernels."""
 
+import dataclasses
+import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 
+from flash_attn_rocm import _checks, _dropout, _ops
 from flash_attn_rocm._interface import flash_attn_func
-from flash_attn_rocm.integrations import routing
-from flash_attn_rocm.integrations.patch import Patch
+from flash_attn_rocm._layout import HEAD_MAJOR, TOKEN_MAJOR, new_out
+from flash_attn_rocm._options import Extras, Scoring
+from flash_attn_rocm._symbols import surely
+from flash_attn_rocm.integrations import overrides, patch, routing, sdpa_backends, sdpa_shapes
+from flash_attn_rocm.integrations.sdpa_backends import MATH
 from flash_attn_rocm.integrations.torch_backends import torch_sdpa
 
+_Parameters = ParamSpec("_Parameters")
+_CHEAP_TO_COPY = 2**16  # Elements. Reordering fewer takes less time than the way through the dispatcher.
 
+
+def _overridable(attend: Callable[_Parameters, torch.Tensor]) -> Callable[_Parameters, torch.Tensor]:
+    """Modes and subclasses get the arguments just as they were passed, by position or by name.
+
+    `attend` returns NotImplemented to leave a call to the subclasses among its tensors.
+    """
+
+    @functools.wraps(attend)
+    def ours(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
+        if torch._C._len_torch_function_stack() and overrides.is_for_a_mode():
+            return overrides.offer_to_mode(ours, args, kwargs)
+        out = attend(*args, **kwargs)
+        return overrides.offer_to_subclasses(ours, args, kwargs) if out is NotImplemented else out
+
+    return ours
+
+
+@_overridable
 def scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -29,133 +55,152 @@ def scaled_dot_product_attention(
     fallback_calls().
     """
     bottom_right = None
-    if not is_causal and _is_causal_bias(attn_mask):
+    if attn_mask is not None and not is_causal and _is_causal_bias(attn_mask):
         bias: Any = attn_mask
-        attn_mask, is_causal = None, bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv
+        attn_mask, is_causal = None, bias.variant.name == "UPPER_LEFT" or surely(bias.seq_len_q == bias.seq_len_kv)
         bottom_right = None if is_causal else bias
 
     def fallback() -> torch.Tensor:
         mask = attn_mask if bottom_right is None else bottom_right._materialize(query.device)
         return torch_sdpa(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
-    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-    if not all(routing.is_plain(tensor) for tensor in tensors):
-        routing.count_fallback(*routing.NOT_PLAIN)
-        return fallback()
-    if is_causal and attn_mask is not None:  # An error in some of PyTorch's back ends, and not in others.
-        routing.count_fallback("arguments", "is_causal comes with an attn_mask")
-        return fallback()
-    leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
-    if leading is None:
-        routing.count_fallback("arguments", "the shapes of query, key, value and attn_mask do not fit together")
-        return fallback()
-
-    # Callers take views of the result, so it must lie in memory as PyTorch's would: like the query.
-    shape = (*leading, query.shape[-2], value.shape[-1])
-    token_major = query.ndim == 4 and query.stride(1) < query.stride(2)
-
-    def finish(out: torch.Tensor) -> torch.Tensor:
-        out = out.transpose(1, 2)
-        return (out if token_major else out.contiguous()).view(shape)
-
-    q, k, v, mask = _as_four_dimensions(query, key, value, attn_mask, leading or (1,))
-    options: dict[str, Any] = {"fallback": fallback, "scale": scale, "dropout_p": dropout_p}
-    # With other ranks, or anything to broadcast, PyTorch's own function would take its math back end.
-    shared_axes = 1 if enable_gqa else 2
-    options["fallback_is_fused"] = all(
-        x.ndim == 4 and x.shape[:shared_axes] == leading[:shared_axes] for x in (query, key, value)
-    )
-    if is_causal:
-        return _attend_top_left(q, k, v, finish, **options)
-    return routing.attend(q, k, v, attn_mask=mask, causal=bottom_right is not None, finish=finish, **options)
-
-
-def patch_sdpa() -> Patch:
-    """Replace torch.nn.functional.scaled_dot_product_attention with ours, in every thread.
-
-    That lasts until the result's `undo()`, or the end of `with patch_sdpa():`.
-    """
-    functional: Any = torch.nn.functional
-    previous = functional.scaled_dot_product_attention
-    # TorchScript cannot compile our function, so a scripted model keeps PyTorch's.
-    torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
-    # torch makes this list once. Made under the patch, it would hide SDPA from function modes in compiled code.
-    torch.overrides.get_overridable_functions()
-    functional.scaled_dot_product_attention = scaled_dot_product_attention
-    return Patch(lambda: setattr(functional, "scaled_dot_product_attention", previous))
-
-
-def _attend_top_left(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, finish: Callable[[torch.Tensor], torch.Tensor], **options: Any
-) -> torch.Tensor:
-    """routing.attend with query i seeing the keys up to i. On a square the two alignments agree."""
-    queries, keys = q.shape[1], k.shape[1]
-    if queries <= keys:
-        return routing.attend(q, k[:, :queries], v[:, :queries], causal=True, finish=finish, **options)
-
-    def add_queries_that_see_every_key(square: torch.Tensor) -> torch.Tensor:
-        dtype = square.dtype  # Autocast has chosen it.
-        rest = flash_attn_func(q[:, keys:].to(dtype), k.to(dtype), v.to(dtype), options["dropout_p"], options["scale"])
-        return finish(torch.cat((square, rest), 1))
-
-    return routing.attend(q[:, :keys], k, v, causal=True, finish=add_queries_that_see_every_key, **options)
+    refusal = routing._refuse_tensors((query, key, value) if attn_mask is None else (query, key, value, attn_mask))
+    if refusal is None and is_causal and attn_mask is not None:  # Only some of PyTorch's back ends refuse it.
+        refusal = "arguments", "is_causal comes with an attn_mask"
+    if refusal is None:
+        options = (dropout_p, bool(is_causal), bottom_right is not None, scale, enable_gqa)
+        if (out := _attend(query, key, value, attn_mask, *options, fallback)) is not None:
+            return out
+        refusal = "arguments", "the shapes of query, key, value and attn_mask do not fit together"
+    routing.count_fallback(*refusal)
+    return NotImplemented if refusal == routing.NOT_PLAIN else fallback()
 
 
 def _is_causal_bias(mask: object) -> bool:
-    """CausalBias knows PyTorch's function by the name that patch_sdpa() takes over. Its module is slow to import."""
-    return not (mask is None or routing.is_plain(mask)) and isinstance(
+    """CausalBias would call PyTorch's kernels by their names. Its module is slow to import."""
+    return not routing.is_plain(mask) and isinstance(
         mask, getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", ())
     )
 
 
-def _leading_shape(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, enable_gqa: bool
-) -> tuple[int, ...] | None:
-    """Return the result's [..., heads], or None if the shapes do not broadcast."""
-    if min(query.ndim, key.ndim, value.ndim) < (3 if enable_gqa else 2) or key.shape[-2] != value.shape[-2]:
-        return None
-    leading = list(query.shape[:-2])
-    for tensor in (key, value):
-        sizes = list(tensor.shape[:-2])
-        if enable_gqa:
-            if sizes[-1] == 0 or leading[-1] % sizes[-1] != 0:
-                return None
-            sizes[-1] = 1
-        leading = [1] * (len(sizes) - len(leading)) + leading
-        for axis, size in enumerate(sizes, len(leading) - len(sizes)):
-            if leading[axis] == 1:
-                leading[axis] = size
-            elif size != 1 and size != leading[axis]:
-                return None
-    if mask is not None:
-        scores = (*leading, query.shape[-2], key.shape[-2])
-        first = len(scores) - mask.ndim
-        if first < 0 or any(size != 1 and size != scores[axis] for axis, size in enumerate(mask.shape, first)):
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None,
+    dropout_p: float,
+    top_left: bool,
+    bottom_right: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    fallback: Callable[[], torch.Tensor],
+) -> torch.Tensor | None:
+    """Return None if the shapes do not fit."""
+    q, k, v, mask = routing.autocast(query, key, value, attn_mask)
+    needs_gradients = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    fusable = sdpa_shapes.needs_no_broadcast(q, k, v, enable_gqa)
+    backend = sdpa_backends.predict(q, k, v, mask, dropout_p, top_left, needs_gradients) if fusable else MATH
+    order, like_math = sdpa_backends.result_order(backend, q), needs_gradients and backend == MATH
+    if like_math:  # The caller may overwrite them before the backward pass. Autocast may have made copies already.
+        pairs = ((q, query), (k, key), (v, value))
+        q, k, v = (x.clone(memory_format=torch.contiguous_format) if x is given else x for x, given in pairs)
+    leading = None
+    if not fusable:
+        if (leading := sdpa_shapes.leading_shape(q, k, v, mask, enable_gqa)) is None:
             return None
-    return tuple(leading)
+        q, k, v, mask = sdpa_shapes.as_four_dimensions(q, k, v, mask, leading)
+    (batch, heads, queries, _), (_, key_heads, keys, value_head_size) = q.shape, v.shape
+    shape = (batch, heads, queries, value_head_size) if leading is None else (*leading, queries, value_head_size)
+
+    causal = top_left or bottom_right
+    if top_left and surely(queries < keys) and surely(k.shape[2] == keys):
+        k, v, keys = k.narrow(2, 0, queries), v.narrow(2, 0, queries), queries
+    top_left = top_left and not surely(queries == keys)  # On a square the two alignments agree.
+
+    # A token-major result is the cheapest to ask for. With one head, or one query, it is head-major too.
+    merged = None
+    if order == HEAD_MAJOR and surely((queries == 1) | (heads == 1)):
+        order = TOKEN_MAJOR
+    elif order == HEAD_MAJOR and mask is None and surely(heads == key_heads):
+        merged = sdpa_shapes.with_heads_in_the_batch(q, k, v)
+        order = HEAD_MAJOR if merged is None else TOKEN_MAJOR
+
+    def finish(out: torch.Tensor) -> torch.Tensor:
+        out = out.view(*shape) if merged else out.transpose(1, 2) if fusable else out.transpose(1, 2).view(*shape)
+        if like_math:  # The caller may overwrite it, and our backward pass reads it.
+            return out.clone()
+        return sdpa_backends.as_no_view(out) if needs_gradients else out.detach()
+
+    def reorder_and_finish(out: torch.Tensor) -> torch.Tensor:
+        return finish(out if order == TOKEN_MAJOR else new_out(out, out, order).copy_(out))
+
+    # In quotes, since torch 2.7 cannot trace the making of a union.
+    def run_kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: "torch.Tensor | None") -> torch.Tensor:
+        if needs_gradients and mask is not None:
+            mask = sdpa_backends.mask_to_save(backend, mask)
+        is_small = (
+            mask is None and not needs_gradients and surely(batch * heads * queries * value_head_size < _CHEAP_TO_COPY)
+        )
+        if (order == TOKEN_MAJOR or is_small) and not (top_left or like_math):
+            return reorder_and_finish(flash_attn_func(q, k, v, dropout_p, scale, causal, attn_mask=mask))
+        _checks.check_qkv(q, k, v)
+        scoring = Scoring(*_checks.scoring(q, k, batch, scale, causal, (-1, -1), 0.0, None, mask))
+        extras = Extras(*_dropout.draw(q, dropout_p), top_left=top_left, out_order=order)
+        function = sdpa_backends.TwiceDifferentiable if like_math else None
+        return finish(_ops.attend((q, k, v), scoring, extras, needs_gradients, False, function)[0])
+
+    q, k, v = merged or (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+    return routing.attend(
+        q,
+        k,
+        v,
+        attn_mask=mask,
+        scale=scale,
+        causal=causal,
+        dropout_p=dropout_p,
+        fallback=fallback,
+        fallback_is_sdpa=not like_math,
+        fallback_is_fused=fusable,
+        run_kernel=run_kernel,
+        finish=reorder_and_finish,
+    )
 
 
-def _as_four_dimensions(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, leading: tuple[int, ...]
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """Return q, k and v as [batch, tokens, heads, head_size], and the mask as [batch, heads, queries, keys].
+# ---- The patch ----
 
-    They are views, unless several batch axes cannot be merged into one.
+
+@dataclasses.dataclass(eq=False)
+class _Replacement:
+    found: object
+
+
+_replacements: list[_Replacement] = []  # Those in force, oldest first.
+
+
+def patch_sdpa() -> patch.Patch:
+    """Replace torch.nn.functional.scaled_dot_product_attention with ours, in every thread.
+
+    That lasts until the result's `undo()`, or the end of `with patch_sdpa():`. With several patches, it lasts until
+    all have ended, in any order.
     """
-    batch, heads = leading[:-1], leading[-1]
+    functional: Any = torch.nn.functional
+    # TorchScript cannot compile our function, so a scripted model keeps PyTorch's.
+    torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+    # torch makes this list once. Made under the patch, it would hide SDPA from function modes in compiled code.
+    torch.overrides.get_overridable_functions()
+    with patch.lock:
+        _replacements.append(replacement := _Replacement(functional.scaled_dot_product_attention))
+        functional.scaled_dot_product_attention = scaled_dot_product_attention
+    return patch.Patch(functools.partial(_withdraw, replacement))
 
-    def merge_batch(x: torch.Tensor) -> torch.Tensor:
-        if x.ndim == 4 and len(batch) == 1 and x.shape[0] == batch[0]:
-            return x
-        inner = (1, 1, 1, *x.shape)[-3:]
-        return x.expand(*batch, *inner).flatten(0, -4) if batch else x.expand(1, *inner)
 
-    q, k, v = merge_batch(query), merge_batch(key), merge_batch(value)
-    if q.shape[1] != heads:
-        q = q.expand(-1, heads, -1, -1)
-    if k.shape[1] != v.shape[1]:  # PyTorch groups the two separately.
-        k, v = (x[:, :, None].expand(-1, -1, heads // max(x.shape[1], 1), -1, -1).flatten(1, 2) for x in (k, v))
-    if mask is None and k.shape[1] == heads and q.is_contiguous() and k.is_contiguous() and v.is_contiguous():
-        # With the heads in the batch, the kernel writes the head-major result itself.
-        return q.flatten(0, 1)[:, :, None], k.flatten(0, 1)[:, :, None], v.flatten(0, 1)[:, :, None], None
-    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None if mask is None else merge_batch(mask)
+def _withdraw(replacement: _Replacement) -> None:
+    """What another library has put there since is left alone."""
+    functional: Any = torch.nn.functional
+    index = _replacements.index(replacement)
+    del _replacements[index]
+    if index < len(_replacements):
+        if _replacements[index].found is scaled_dot_product_attention:
+            _replacements[index].found = replacement.found
+    elif functional.scaled_dot_product_attention is scaled_dot_product_attention:
+        functional.scaled_dot_product_attention = replacement.found

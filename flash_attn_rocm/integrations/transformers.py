@@ -10,6 +10,7 @@ import torch
 
 from flash_attn_rocm import _availability
 from flash_attn_rocm._interface import flash_attn_varlen_func
+from flash_attn_rocm._symbols import run_while_tracing
 from flash_attn_rocm.integrations import routing
 from flash_attn_rocm.integrations import transformers_packing as packing
 from flash_attn_rocm.integrations.transformers_band import Band, recognise, separate_examples
@@ -48,7 +49,7 @@ def _model_style(config_class: type) -> str:
     return "sdpa" if all(model._supports_sdpa for model in models) else "eager"
 
 
-@routing.run_while_tracing
+@run_while_tracing
 def _style(config_class: type) -> str:
     return _model_style(config_class)
 
