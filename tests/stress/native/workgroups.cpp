@@ -18,6 +18,8 @@ template <class T>
 T load_constant(const T *source) {
   return *source;
 }
+unsigned lane_index();  // These two serve only the check of pages, which is not run.
+bool any_lane(bool);
 static unsigned claim(unsigned *counter) { return (*counter)++; }
 }  // namespace far
 
