@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from build_tools import ROOT, BuildError, ninja_file, toolchain
+from build_tools import ROOT, BuildError, ninja_file, repairs, toolchain
 from build_tools.ninja_file import Step, Tool
 from build_tools.targets import AMD_TARGETS, family_of, is_nvidia
 from build_tools.toolchain import Llvm
@@ -44,8 +44,7 @@ _HIP_WITHOUT_ROCM = (
     "-fuse-cuid=none",  # The default puts a hash of the source's path into a symbol.
 )
 # The path is an argument because a portable Python on Windows ignores PYTHONPATH and a script's own folder.
-_REPAIR = "import sys; sys.path.insert(0, sys.argv[1]); from build_tools.vopd.repair import main; main(*sys.argv[2:])"
-_REPAIRED_FAMILY = "rdna3"
+_REPAIR = "import sys; sys.path.insert(0, sys.argv[1]); from build_tools.repairs import main; main(*sys.argv[2:])"
 _PROBE = 'extern "C" __attribute__((global)) void probe(unsigned *out) { *out = __builtin_amdgcn_workitem_id_x(); }\n'
 
 
@@ -117,17 +116,17 @@ def variants(target: str, kernels: Path = ROOT / "kernels") -> list[tuple[str, s
 
 
 def _final_suffix(target: str) -> str:
-    return ".repaired.s" if family_of(target) == _REPAIRED_FAMILY else ".s"
+    return ".repaired.s" if target in repairs.REPAIRS else ".s"
 
 
-def _repair_step(assembly: str, output: str) -> Step:
+def _repair_step(target: str, assembly: str, output: str) -> Step:
     python = Tool((sys.executable, "-I", "-S", "-B"), "", is_llvm=False)
-    program = sorted(map(str, (ROOT / "build_tools" / "vopd").glob("*.py")))
-    return Step(python, ["-c", _REPAIR, str(ROOT), assembly, output], [assembly, *program], output)
+    program = map(str, repairs.source_files())
+    return Step(python, ["-c", _REPAIR, str(ROOT), target, assembly, output], [assembly, *program], output)
 
 
 def _amd_steps(llvm: Llvm, target: str, source: str, flags: Sequence[str], output: str) -> list[Step]:
-    """Separate steps, because zig's clang cannot start a linker itself, and gfx11's assembly needs a repair."""
+    """Separate steps, because zig's clang cannot start a linker itself, and some assembly needs a repair."""
     stem = output.removesuffix(".hsaco")
     assembly, final, obj, depfile = f"{stem}.s", stem + _final_suffix(target), f"{stem}.o", f"{stem}.d"
     compile_ = [*_HIP_WITHOUT_ROCM, f"--offload-arch={target}", *AMD_KERNEL_FLAGS, *flags]
@@ -136,7 +135,7 @@ def _amd_steps(llvm: Llvm, target: str, source: str, flags: Sequence[str], outpu
     assemble = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target}", _CODE_OBJECT_VERSION]
     return [
         Step(llvm.clang, [*compile_, "-S", source, "-o", assembly], [source], assembly, depfile),
-        *([_repair_step(assembly, final)] if final != assembly else []),
+        *([_repair_step(target, assembly, final)] if final != assembly else []),
         Step(llvm.clang, [*assemble, "-c", final, "-o", obj], [final], obj),
         Step(llvm.elf_linker, ["-m", "elf64_amdgpu", "-shared", "--no-undefined", obj, "-o", output], [obj], output),
     ]

@@ -53,6 +53,10 @@ def is_forbidden(pair):
     return sum(seconds) % 2 == 0 and not {_MOV, _FMAMK} & set(ops)
 
 
+def listing(*lines):
+    return "".join(f"\t{line}\n" for line in lines)
+
+
 def instructions(assembly):
     return [line.strip() for line in re.findall(r"^\t(?!s_delay_alu)[a-z][^;\n]*", assembly, re.MULTILINE)]
 

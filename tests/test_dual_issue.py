@@ -8,6 +8,7 @@ import subprocess
 import gfx11_code
 import pytest
 from ci import IN_CI, LONG
+from gfx11_code import listing
 
 from build_tools import BuildError
 from build_tools.kernels import build_code_objects, choose_amd_compiler
@@ -91,10 +92,6 @@ def forbidden_in(tmp_path_factory):
 
 def test_the_pinned_compilers_own_code_fails(forbidden_in):
     assert forbidden_in(code_objects("gfx1100")[0].compiled_assembly.read_text()) > 20
-
-
-def listing(*lines):
-    return "".join(f"\t{line}\n" for line in lines)
 
 
 # With a result, a first and a second source. The last three can only be a pair's second half.

@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 
+import compiler_faults
 import pytest
 from c_api_cases import DEFAULT_TILING_SOURCES
 from cases import PADDED_HEAD_SIZES
@@ -18,7 +19,8 @@ from build_tools.machine_code import read_kernels
 # A whole target takes over a minute, so most are sampled. CI reads all that the limits name on one target per family.
 UP_TO_128 = (32, 40, 48, 64, 80, 96, 128)
 HEAD_SIZES = dict.fromkeys(("gfx1030", "gfx1100", "gfx1201"), UP_TO_128 if IN_CI else (128,)) | {"gfx942": (128,)}
-FURTHER_TARGETS = ("gfx1010", "gfx1151", "gfx906", "gfx90a")  # Only a long run reads their alternative tilings.
+# Only a long run reads their alternative tilings.
+FURTHER_TARGETS = ("gfx1010", "gfx1151", "gfx900", "gfx906", "gfx90a", "gfx950")
 if IN_CI:
     HEAD_SIZES["gfx1100"] = None
     HEAD_SIZES |= dict.fromkeys(FURTHER_TARGETS, (128,))
@@ -47,11 +49,21 @@ def host_argument_bytes(tmp_path_factory):
     return sizes | dict.fromkeys(("wide", "vector"), sizes["forward"])
 
 
+@functools.cache
+def code_objects(target):
+    kinds = {"sources": DEFAULT_TILING_SOURCES} if target in FURTHER_TARGETS and not LONG else KINDS
+    return build_code_objects([target], sizes=HEAD_SIZES[target], **kinds)
+
+
+@pytest.mark.parametrize("target", HEAD_SIZES)
+def test_no_known_fault_of_the_compiler_shows(target):
+    for item in code_objects(target):
+        assert not compiler_faults.find(item.assembly.read_text(), target), item.name
+
+
 @pytest.mark.parametrize("target", HEAD_SIZES)
 def test_resources(target, host_argument_bytes):
-    kinds = {"sources": DEFAULT_TILING_SOURCES} if target in FURTHER_TARGETS and not LONG else KINDS
-    items = build_code_objects([target], sizes=HEAD_SIZES[target], **kinds)
-    found = [(item, kernel) for item in items for kernel in read_kernels(item)]
+    found = [(item, kernel) for item in code_objects(target) for kernel in read_kernels(item)]
     assert len(found) >= 9
     for item, kernel in found:
         source = split_tiling(item.source)[0]

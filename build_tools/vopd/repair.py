@@ -6,8 +6,6 @@ outgrows its range is an error of the assembler.
 
 import collections
 import re
-import sys
-from pathlib import Path
 
 from build_tools import BuildError
 from build_tools.vopd.block import Instruction, read_block, write_block
@@ -138,11 +136,3 @@ def repair(assembly: str) -> str:
                 blocks[index] = block
                 added[loop] -= saved
     return "".join(write_block(blocks[index]) if index in blocks else text for index, text in enumerate(texts))
-
-
-def main(source: str, output: str) -> None:
-    try:
-        repaired = repair(Path(source).read_text(encoding="utf-8", errors="surrogateescape"))
-    except BuildError as error:
-        sys.exit(f"{source}: error: {error}")
-    Path(output).write_text(repaired, encoding="utf-8", errors="surrogateescape")
