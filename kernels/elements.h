@@ -41,12 +41,6 @@ FAR_DEVICE Vector<float, 2> remainders(float first, float second) {
           second - widen<kDtype>(static_cast<unsigned short>(rounded >> 16))};
 }
 
-template <Dtype kDtype>
-FAR_DEVICE u32 pack_remainders(float first, float second) {
-  const Vector<float, 2> pair = remainders<kDtype>(first, second);
-  return pack<kDtype>(pair[0], pair[1]);
-}
-
 // Where the matrix unit takes subnormals as zero, gradients count in units: powers of two.
 template <Dtype kDtype>
 constexpr bool kCountsInUnits = kFlushesSubnormals && kDtype == Dtype::fp16;

@@ -45,6 +45,8 @@ typedef struct far_kernel_sequences {
 typedef struct far_softmax_state {
   float max;
   float sum;
+  float rounded_sum; /* Of the weights as the second product takes them; 0 unless kSumsRoundedWeights and out_remainder.
+                      */
 } far_softmax_state;
 
 typedef struct far_forward_kernel_args {

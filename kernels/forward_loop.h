@@ -67,7 +67,7 @@ class ForwardLoop {
       softmax(key);
       accumulate();
     }
-    rows_.for_each_row([&](int q, int r) { rows_.states[q][r].sum = Matrix::row_sum(rows_.states[q][r].sum); });
+    rows_.for_each_row([&](int q, int r) { rows_.states[q][r] = whole_row<S::kDtype>(rows_.states[q][r]); });
     rows_.store();
   }
 
@@ -99,6 +99,7 @@ class ForwardLoop {
     float maxima[S::kQueryBlocks][Matrix::kLaneRows];
     rows_.find_maxima(maxima);
     rows_.softmax(maxima);
+    rows_.sum_rounded_weights();
     rows_.drop(key);
   }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "hopper_cluster_merge.h"
+#include "hopper_rounded_sums.h"
 
 namespace far {
 
@@ -88,7 +89,7 @@ class ClusterLoop {
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
       const float max = Matrix::row_max(maxima[r]);
       shrink[r] = weight(states_[r].max, max, args_.logit_scale);
-      states_[r] = {max, states_[r].sum * shrink[r]};
+      states_[r] = shrunk(states_[r], max, shrink[r]);
     }
     FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
       far_softmax_state &state = states_[Matrix::lane_row(e)];
@@ -96,6 +97,7 @@ class ClusterLoop {
       state.sum += scores[e];
     }
     const Matrix::Operand weights = Matrix::weight_operand<S::kDtype>(scores);
+    add_rounded_weights<S::kDtype>(args_, states_, {weights});
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
       FAR_UNROLL for (int e = 0; e < kLaneElements; e++) out_[c][e] *= shrink[Matrix::lane_row(e)];
       out_[c] = Matrix::multiply_add<S::kDtype>(weights, Keys::operand(keys + Keys::kBytes, 0, c), out_[c]);

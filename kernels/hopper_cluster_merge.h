@@ -38,7 +38,7 @@ class ClusterMerge {
     Vector<float, FAR_MERGE_CHANNELS> out[FAR_BLOCK][kRowItems + 2];  // Padded against bank conflicts.
     far_softmax_state states[FAR_BLOCK];
   };
-  static_assert(sizeof(WaveResult) <= kScratchBytes);
+  static_assert(sizeof(WaveResult) <= kScratchBytes && sizeof(Partial) == 2 * sizeof(Partial::out));
 
  public:
   static constexpr int kBytes = sizeof(Inbox);
@@ -67,7 +67,7 @@ class ClusterMerge {
     workgroup_barrier();
     // Not in `open`: the whole wave executes `start`, so a barrier must follow it. Bytes that come sooner still count.
     if (thread_index() == 0) {
-      inbox_.arrived.arrive_and_expect(own_items_ * cluster_size() * (sizeof(Partial::out) + sizeof(Partial::state)));
+      inbox_.arrived.arrive_and_expect(own_items_ * cluster_size() * sizeof(Partial));
     }
     await_cluster();
     FAR_KEEP_LOOP for (u32 item = thread_index(); item < items_; item += S::kThreads) send(item);
@@ -83,7 +83,7 @@ class ClusterMerge {
                           const far_softmax_state (&states)[Matrix::kLaneRows]) {
     WaveResult &result = result_of(wave_index());
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
-      const far_softmax_state state = {states[r].max, Matrix::row_sum(states[r].sum)};
+      const far_softmax_state state = {states[r].max, Matrix::row_sum(states[r].sum), states[r].rounded_sum};
       const u32 row = Matrix::query(r);
       if (row >= head_.rows) continue;
       if (Matrix::first_column() == 0) result.states[row] = state;
@@ -104,7 +104,7 @@ class ClusterMerge {
     const Sender sender(item / run_, inbox_.arrived);
     const Partial &place = inbox_.parts[rank_in_cluster() * run_ + item % run_];
     sender.send(&place.out, merged.out);
-    sender.send(&place.state, merged.state.max, merged.state.sum);
+    sender.send(&place.state, {merged.state.max, merged.state.sum, merged.state.rounded_sum, 0.0f});  // And padding.
   }
 
   FAR_DEVICE void store(u32 own) {

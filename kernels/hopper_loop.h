@@ -3,6 +3,7 @@
 // start their products in turn, so that one's softmax also runs beside another's products.
 #pragma once
 
+#include "hopper_rounded_sums.h"
 #include "hopper_softmax.h"
 #include "mask.h"
 
@@ -53,7 +54,7 @@ class HopperLoop : Consumer<S> {
     finish_scores<0>();
     mask();
     softmax();
-    Base::round_into(weights_, scores_);
+    round_weights();
 
     for (;;) {
       const States finished = {softmax_.states[0], softmax_.states[1]};
@@ -79,7 +80,7 @@ class HopperLoop : Consumer<S> {
       } else {
         softmax_.rescale(out_);
       }
-      Base::round_into(weights_, scores_);
+      round_weights();
     }
 
     accumulate();
@@ -121,6 +122,11 @@ class HopperLoop : Consumer<S> {
 
   FAR_DEVICE void softmax() { softmax_.weigh(scores_, args_.problem.logit_scale); }
 
+  FAR_DEVICE void round_weights() {
+    Base::round_into(weights_, scores_);
+    add_rounded_weights<S::kDtype>(args_.problem, softmax_.states, weights_);
+  }
+
   FAR_DEVICE void accumulate() {
     feed_.passing_rings[kOfValues].await(value_stage_);
     Base::accumulate(out_, weights_, kOfValues, value_stage_, has_sums_);
@@ -150,7 +156,8 @@ class HopperLoop : Consumer<S> {
     States states;
     float factors[Matrix::kLaneRows];
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
-      states[r] = {lane_states[r].max, Matrix::row_sum(piece.is_sound ? lane_states[r].sum : kNan)};
+      states[r] = lane_states[r];
+      states[r].sum = Matrix::row_sum(piece.is_sound ? states[r].sum : kNan);
       factors[r] = normaliser(problem, states[r]);
     }
     if (is_whole) for_each_element(out_, [&](float &sum, int r, int) { sum *= factors[r]; });
@@ -163,7 +170,7 @@ class HopperLoop : Consumer<S> {
         const int channels = exists ? problem.value_head_size : 0;
         if (problem.out_remainder) [[unlikely]] {  // First, as in WaveRows.
           store_row(remainder_row(problem, row.output_index(problem)), r, channels,
-                    [](float a, float b) { return pack_remainders<S::kDtype>(a, b); });
+                    remainder_packer<S::kDtype>(states[r]));
         }
         if constexpr (!kStagesOutput)
           store_row(row.in(problem.out), r, channels, [](float a, float b) { return pack<S::kDtype>(a, b); });

@@ -76,7 +76,7 @@ class HopperSoftmax {
     FAR_UNROLL for (int r = 0; r < kRows; r++) {
       const float max = Matrix::row_max(maxima[r][0]);
       shrink_[r] = weight(states[r].max, max, logit_scale);
-      states[r] = {max, states[r].sum * shrink_[r]};
+      states[r] = shrunk(states[r], max, shrink_[r]);
     }
   }
 

@@ -1,11 +1,13 @@
 // The offset that the keys of one head of a sequence share, for residues.h.
 //
-// It is a mean of evenly spaced keys, weighted by 1 / length^4. That keeps it within a few lengths of the shortest, so
-// whatever hidden keys hold, the correction is never much larger than the error that it is meant for. A mean that
-// chance explains counts as 0, which leaves such a dQ exactly as it was.
+// It is a mean of evenly spaced keys that the mask shows, weighted by 1 / length^4. That keeps it within a few lengths
+// of the shortest. The planner asks for it only where every row sees some of those keys, so whatever the others hold,
+// the correction is never much larger than the error that it is meant for. A mean that chance explains counts as 0,
+// which leaves such a dQ exactly as it was.
 #pragma once
 
 #include "elements.h"
+#include "mask.h"
 #include "work.h"
 
 namespace far {
@@ -39,8 +41,8 @@ class KeyCentre {
       const auto sample = [&](int i) {
         return first + i * kKeysTogether + static_cast<int>(thread_index() / kKeyLanes);
       };
-      FAR_UNROLL for (int i = 0; i < kAtOnce; i++) load(keys[i], smaller(sample(i), samples_ - 1));
-      FAR_UNROLL for (int i = 0; i < kAtOnce; i++) add(keys[i], sample(i) < samples_);
+      FAR_UNROLL for (int i = 0; i < kAtOnce; i++) load(keys[i], key_of(sample(i)));
+      FAR_UNROLL for (int i = 0; i < kAtOnce; i++) add(keys[i], sample(i) < samples_ && is_shown(key_of(sample(i))));
     }
     if (!gather()) return;
 
@@ -82,9 +84,24 @@ class KeyCentre {
   }
 
   // The samples take in both ends, one of which padding leaves alone.
-  FAR_DEVICE void load(Chunk (&key)[kLaneChunks], int sample) const {
+  FAR_DEVICE int key_of(int wanted) const {
+    const int sample = smaller(wanted, samples_ - 1);
     const int half = samples_ / 2, step = static_cast<int>(static_cast<u32>(sequence_.keys) / samples_);
-    const int token = sample < half ? sample * step : sequence_.keys - 1 - (sample - half) * step;
+    return sample < half ? sample * step : sequence_.keys - 1 - (sample - half) * step;
+  }
+
+  // A mask is the same for all rows of the key head here. A finite bias hides a key too, if it is low enough.
+  FAR_DEVICE bool is_shown(int key) const {
+    constexpr float kHidingBias = -16.0f;
+    const char *row = Row{sequence_.entry, 0, head_ * problem_.group}.in(problem_.mask);
+    float bias = 0.0f;
+    with_mask_element(problem_.mask.kind, [&](auto element) {
+      bias = mask_bias<kDtype, decltype(element)>(read_mask<decltype(element)>(problem_, row, key));
+    });
+    return bias > kHidingBias;
+  }
+
+  FAR_DEVICE void load(Chunk (&key)[kLaneChunks], int token) const {
     const char *row = Row{sequence_.key_batch, sequence_.first_key + token, head_}.in(problem_.k);
     FAR_UNROLL for (int c = 0; c < kLaneChunks; c++) {
       const int channel = smaller(first_channel(c), problem_.head_size - kElements);

@@ -34,12 +34,13 @@ FAR_DEVICE Partial merge_parts(int count, float logit_scale, Part part) {
     FAR_UNROLL for (int i = 0; i < kAtOnce; i++) max = fast_max(max, parts[i].state.max);
 
     const float shrink = weight(merged.state.max, max, logit_scale);
-    merged.state = {max, merged.state.sum * shrink};
+    merged.state = shrunk(merged.state, max, shrink);
     FAR_UNROLL for (int c = 0; c < FAR_MERGE_CHANNELS; c++) merged.out[c] *= shrink;
     FAR_UNROLL for (int i = 0; i < kAtOnce; i++) {
       if (first + i >= count) continue;
       const float factor = weight(parts[i].state.max, max, logit_scale);
       merged.state.sum += parts[i].state.sum * factor;
+      merged.state.rounded_sum += parts[i].state.rounded_sum * factor;
       FAR_UNROLL for (int c = 0; c < FAR_MERGE_CHANNELS; c++) merged.out[c] += parts[i].out[c] * factor;
     }
   }
@@ -61,8 +62,9 @@ FAR_DEVICE void store_merged(const far_forward_kernel_args &args, char *row, i64
   if (channel == 0) store_lse<kDtype>(args, output, merged.state);
   if constexpr (kDtype != Dtype::fp32) {
     if (!args.out_remainder) return;
+    const auto pack_pair = remainder_packer<kDtype>(merged.state);
     store_as(remainder_row(args, output) + channel * kHalfBytes,
-             Vector<u32, 2>{pack_remainders<kDtype>(out[0], out[1]), pack_remainders<kDtype>(out[2], out[3])});
+             Vector<u32, 2>{pack_pair(out[0], out[1]), pack_pair(out[2], out[3])});
   }
 }
 

@@ -34,12 +34,23 @@ FAR_DEVICE Sequence batched_sequence(const far_forward_kernel_args &args, int en
   return {entry, 0, args.query_length, batch, start, cached + all.appended_keys - start, true};
 }
 
+// Whether offset `index` of count + 1 has jumped ahead: the next two continue from the one before it, and stay below
+// it. Its sequence would swallow sound ones.
+FAR_DEVICE bool jumps_ahead(const int *offsets, int count, int index) {
+  const auto at = [&](int further) { return offsets[clamped(index + further, 0, count)]; };
+  const int before = at(-1), own = at(0), next = at(1), after_next = at(2);
+  const int least = index > 0 ? before : 0;
+  return is_within(index, 0, count - 2) & is_within(next, least, after_next) & (least < after_next) &
+         (after_next < own);
+}
+
 // The keys of entry `entry` in a packed batch. It has no queries yet.
 FAR_DEVICE Sequence packed_keys(const far_forward_kernel_args &args, int entry) {
   const far_kernel_sequences &all = args.sequences;
   const int start = all.key_offsets[entry], end = all.key_offsets[entry + 1];
   const int first_key = all.block_table ? 0 : start;
-  const bool is_sound = is_within(start, 0, end) && end - start <= args.key_length - first_key;
+  const bool is_sound = is_within(start, 0, end) && end - start <= args.key_length - first_key &&
+                        !jumps_ahead(all.key_offsets, all.count, entry + 1);
   return {entry, 0, 0, 0, is_sound ? first_key : 0, is_sound ? end - start : 0, is_sound};
 }
 
@@ -50,18 +61,21 @@ FAR_DEVICE Sequence packed_keys(const far_forward_kernel_args &args, int entry) 
 // totals alone, however uneven the lengths.
 //
 // The search keeps each offset between those that it has seen, so any offsets give every row to exactly one span. One
-// that is out of range or descends gives way to the one before it, which leaves the other spans as they are.
+// that is out of range, descends or jumps ahead gives way to the one before it, which leaves the other spans as they
+// are.
 template <u32 kRows>
 FAR_DEVICE Sequence packed_sequence(const far_forward_kernel_args &args, u32 &tile) {
   const far_kernel_sequences &all = args.sequences;
   const auto offset = [&](int index) { return all.query_offsets[clamped(index, 0, all.count)]; };
-  const auto unless_beyond = [&](int value) { return value > args.query_length ? 0 : value; };
+  const auto unless_too_large = [&](int index) {
+    return (offset(index) > args.query_length) | jumps_ahead(all.query_offsets, all.count, index) ? 0 : offset(index);
+  };
   const auto first_tile = [&](int span, u32 first_query) { return span + first_query * args.group / kRows; };
 
   int span = 0, first_query = 0, end_query = args.query_length;
   FAR_KEEP_LOOP for (int end = all.count + 2; end - span > 1;) {
     const int middle = (span + end) / 2;
-    const int listed = larger(unless_beyond(offset(middle - 2)), unless_beyond(offset(middle - 1)));
+    const int listed = larger(unless_too_large(larger(middle - 2, 0)), unless_too_large(middle - 1));
     const int query = clamped(listed, first_query, end_query);
     if (first_tile(middle, query) <= tile) {
       span = middle, first_query = query;

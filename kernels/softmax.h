@@ -9,7 +9,28 @@ namespace far {
 // The maximum starts finite, so that a row whose keys are all masked never computes inf - inf. A sum that starts as
 // NaN reaches the row's output and LSE through every merge.
 FAR_DEVICE constexpr far_softmax_state no_keys_yet(bool is_sound = true) {
-  return {.max = kLowest, .sum = is_sound ? 0.0f : kNan};
+  return {.max = kLowest, .sum = is_sound ? 0.0f : kNan, .rounded_sum = 0.0f};
+}
+
+// Rounding the weights to bf16 scales a row's output by rounded_sum / sum. That is within the output's own rounding,
+// but not the remainder's: where V has an offset, it would be most of delta's error.
+template <Dtype kDtype>
+constexpr bool kSumsRoundedWeights = kDtype == Dtype::bf16;
+
+FAR_DEVICE far_softmax_state shrunk(far_softmax_state state, float max, float shrink) {
+  return {max, state.sum * shrink, state.rounded_sum * shrink};
+}
+
+// Packs the remainders of two channels of a finished row.
+template <Dtype kDtype>
+FAR_DEVICE auto remainder_packer(far_softmax_state state) {
+  const bool is_known = kSumsRoundedWeights<kDtype> && state.rounded_sum > 0.0f;
+  const float gain = is_known ? (state.sum - state.rounded_sum) * fast_reciprocal(state.rounded_sum) : 0.0f;
+  return [gain](float first, float second) {
+    const Vector<float, 2> lost = remainders<kDtype>(first, second);
+    if constexpr (!kSumsRoundedWeights<kDtype>) return pack<kDtype>(lost[0], lost[1]);
+    return pack<kDtype>(lost[0] + gain * first, lost[1] + gain * second);
+  };
 }
 
 // Rounded on its own, as in the kernels with options: no compiler fuses this into a following sum. So all kernels agree

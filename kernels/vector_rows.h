@@ -33,7 +33,7 @@ class ThreadRows : public ThreadScores<S> {
     across_row_lanes(maxima, [](float a, float b) { return fast_max(a, b); });
     for_each_row([&](int r) {
       const float shrink = weight(states_[r].max, maxima[r], 1.0f);
-      states_[r] = {maxima[r], states_[r].sum * shrink};
+      states_[r] = {maxima[r], states_[r].sum * shrink, 0.0f};
       FAR_UNROLL for (int c = 0; c < S::kThreadChannels; c++) out[r][c] *= shrink;
       update_row(r, [&](float score, int) {
         const float result = key_weight<S::kDtype>(score, maxima[r], 1.0f);
@@ -66,7 +66,7 @@ class ThreadRows : public ThreadScores<S> {
       const int index = fresh(S::row_index(r));
       if (!work_.has_row(index)) return;
       const Row row = work_.row(index);
-      const far_softmax_state state = {states_[r].max, sums[r]};
+      const far_softmax_state state = {states_[r].max, sums[r], 0.0f};
       const bool stores_state = S::row_lane() == 0;
       const int channels = args_.value_head_size;
       if (args_.splits == 1) {

@@ -5,6 +5,12 @@
 
 namespace far {
 
+// From the sums of one lane's columns to those of the row.
+template <Dtype kDtype>
+FAR_DEVICE far_softmax_state whole_row(far_softmax_state lane) {
+  return {lane.max, Matrix::row_sum(lane.sum), kSumsRoundedWeights<kDtype> ? Matrix::row_sum(lane.rounded_sum) : 0.0f};
+}
+
 // S also gives the wave's kChannelBlocks.
 template <class S>
 class WaveRows : public WaveScores<S> {
@@ -60,6 +66,16 @@ class WaveRows : public WaveScores<S> {
     });
   }
 
+  FAR_DEVICE void sum_rounded_weights() {
+    if (!kSumsRoundedWeights<S::kDtype> || !args_.out_remainder) [[likely]]
+      return;
+    FAR_OPTIONAL_BRANCH();
+    for_each_score([&](float weight, int q, int r, int) {
+      states[q][r].rounded_sum += bf16_weight(fresh(weight));
+      return weight;
+    });
+  }
+
   // Dropout, on weights that the sums already have.
   FAR_DEVICE void drop(int first_key) {
     if (!has_options(S::kMode) || !args_.dropout_seed) return;
@@ -111,7 +127,7 @@ class WaveRows : public WaveScores<S> {
 
   FAR_DEVICE void rescale(int q, int r, float max) {
     const float shrink = weight(states[q][r].max, max, logit_scale());
-    states[q][r] = {max, states[q][r].sum * shrink};
+    states[q][r] = shrunk(states[q][r], max, shrink);
     const Spread factor = spread(shrink);
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
       FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
@@ -134,8 +150,7 @@ class WaveRows : public WaveScores<S> {
       }
     };
     if (args_.out_remainder) [[unlikely]] {  // First, or compilers hold the rounded row in registers for it.
-      store_blocks(remainder_row(args_, row.output_index(args_)),
-                   [](float a, float b) { return pack_remainders<S::kDtype>(a, b); });
+      store_blocks(remainder_row(args_, row.output_index(args_)), remainder_packer<S::kDtype>(states[q][r]));
     }
     store_blocks(row.in(args_.out), [](float a, float b) { return pack<S::kDtype>(a, b); });
   }

@@ -129,6 +129,9 @@ def draw_values(case, dtype, generator):
             k, v = k + 8, v + 8
         case "offset_by_channel":
             k, v = (x + 8 * torch.randn(1, 1, *x.shape[2:], generator=generator).sign() for x in (k, v))
+        case "offset_in_parts":  # No one centre suits all keys.
+            parts = torch.tensor([0.0, 8.0, -8.0])[torch.arange(case.keys) * 3 // case.keys, None, None]
+            k, v = k + parts, v + parts
         case "peaked":
             q, k, v = (18 * torch.rand(x.shape, generator=generator) - 9 for x in (q, k, v))
         case "sink":  # The first key outweighs each other one by more than fp16's normal range below 1.
@@ -392,6 +395,9 @@ ILL_CONDITIONED = (
     Case("offset-lse-gradient", 140, 70, 32, data="offset", causal=True, lse_gradient=True),
     Case("offset-padding", 40, 400, 32, batch=2, data="offset", mask=("lowest_padding", "b11k")),
     Case("offset-window", 150, 170, 32, data="offset", window_size=(9, 9)),
+    Case("offset-in-parts-window", 300, 600, 32, data="offset_in_parts", window_size=(60, 0)),
+    Case("offset-in-parts-padding", 40, 600, 32, data="offset_in_parts", mask=("bool_padding", "k")),
+    Case("offset-centred", 8, 2100, 32, data="offset", mask=("lowest_padding", "k")),
     Case("offset-decode", 2, 1100, 32, heads=4, key_heads=1, data="offset"),
     Case("peaked", 100, 200, 32, heads=2, data="peaked"),
     Case("peaked-tiny", 3, 6, 8, batch=64, data="peaked"),

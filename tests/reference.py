@@ -50,7 +50,8 @@ def attention(
 ):
     """Return (out, lse), computed in the inputs' dtype with the scale on k, as FlashAttention's tests do.
 
-    For one sequence of many, `rows` holds its indices into the whole LSE, and `most_keys` is the room for one.
+    For one sequence of many, `rows` holds its indices into the whole LSE, and a window side of `most_keys`
+    or more is unlimited.
     """
     batch, queries, heads, head_size = q.shape
     keys = k.shape[1]
@@ -116,7 +117,6 @@ def packed_attention(
 ):
     """flash_attn_varlen_func, one sequence at a time. The results have a leading axis of 1."""
     total, heads, _ = q.shape
-    room = len(k) if block_table is None else _room(k, block_table)
     out = q.new_zeros(1, total, heads, v.shape[-1])
     lse = q.new_full((1, heads, total), math.inf)
     rows = torch.arange(heads * total, device=q.device).view(1, heads, total)
@@ -127,7 +127,7 @@ def packed_attention(
             keys = cache_slots(k, sequence, range(end_key - first_key), block_table)
         own = {"alibi_slopes": _slopes_of(sequence, alibi_slopes), "rows": rows[:, :, first:end]}
         out[:, first:end], lse[:, :, first:end] = attention(
-            q[None, first:end], k[keys][None], v[keys][None], most_keys=room, **own, **options
+            q[None, first:end], k[keys][None], v[keys][None], most_keys=math.inf, **own, **options
         )
     return out, lse
 

@@ -226,6 +226,7 @@ SMALL_PACKED = (
     PackedCase("packed-zero-hints", (150, 9), (200, 70), 32, heads=2, key_heads=1, window_size=(50, 20), slack=-200),
     PackedCase("packed-paged-short-hints", (1, 40), (64, 150), 32, page_size=16, window_size=(90, -1), slack=-118),
     PackedCase("packed-window-above-keys", (150, 9), (20, 30), 32, window_size=(30, 30)),
+    PackedCase("packed-window-beyond-the-keys", (150, 3), (20, 4), 32, window_size=(30, 30)),
     PackedCase("packed-offset", (40, 0, 70), (300, 5, 200), 32, heads=2, data="offset_by_channel", spare=(3, 2)),
     PackedCase("packed-all-empty", (0, 0), (0, 0), spare=(0, 5)),
     PackedCase("packed-no-queries", (0, 0), (5, 9)),
@@ -375,5 +376,6 @@ FAULTS = (
     *_faults(
         PackedCase("bad-packed-many", (3, 5, 2) * 4, (4, 1, 6) * 4, 32),
         *(("cu_seqlens_q", index, _FAR) for index in (2, 6, 9)),
+        *((f"cu_seqlens_{side}", index, [38]) for side in "qk" for index in (0, 1, 2, 6)),  # Past later sequences.
     ),
 )

@@ -59,9 +59,9 @@ def hollow_kernels(tmp_path_factory):
     return build.changed_kernels(folder, "entry.h", "FAR_LOOP_ENTRY", r"Loop<Shape>\([^()]*\)\.run\(\)", "")
 
 
-def launch(hip, device, q, k, v, out, run_last):
+def launch(hip, device, q, k, v, out, run_last, **options):
     with hip.launches(run_last) as launches:
-        device.launch("forward", c_api.forward_args(q, k, v, out, None, **OPTIONS))
+        device.launch("forward", c_api.forward_args(q, k, v, out, None, **OPTIONS, **options))
     return covering_a_grid(launches)
 
 
@@ -93,6 +93,17 @@ def test_no_launch_lasts_a_quarter_of_a_second(hollow_kernels, card, problem):
         hip.untouched((1, case.queries, case.heads, case.head_size), c_api.DTYPE_NAMED[dtype]) as x,
     ):
         assert_short(launch(hip, device, x, x, x, x, run_last=lambda _: 0), 2, card, problem)
+
+
+def test_a_hint_that_is_too_small_lengthens_no_launch(hollow_kernels):
+    hip, card, (case, dtype) = SimulatedHip(), "RX 7900 XTX", LONG["wan"]
+    offsets = torch.tensor([0, case.keys], dtype=torch.int32)
+    packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 1, "max_seqlen_k": 1}
+    with (
+        hip.open_target(*CARDS[card][:2], hollow_kernels) as device,
+        hip.untouched((1, case.queries, case.heads, case.head_size), c_api.DTYPE_NAMED[dtype]) as x,
+    ):
+        assert_short(launch(hip, device, x, x, x, x, run_last=lambda _: 0, **packing), 2, card, "wan")
 
 
 @pytest.mark.parametrize("problem", ["wan", "wan-fp16", "wan-fp32"])

@@ -112,11 +112,22 @@ static far_variant backward_variant_for(const far_family *family, const far_forw
   return serves ? wanted : far_choose_backward_variant(family, queries, 0);
 }
 
+/* Whether dQ is corrected by the keys' centre (kernels/residues.h). Delta's error only matters beside a dQ that many
+ * keys have averaged down, or in fp32. And the centre must come from keys that each row sees. */
+static bool wants_centres(const far_backward_args *args) {
+  enum { FEWEST_KEYS = 2048 };
+  const far_forward_args *forward = args->forward;
+  const far_mask *mask = &forward->mask;
+  const bool mask_parts_rows = mask->data && (mask->query_stride || (mask->head_stride && far_group(forward) > 1));
+  const int64_t keys = far_smaller(far_key_room(forward), forward->window_left + forward->window_right + 1);
+  return args->has_all_keys && !mask_parts_rows && (keys >= FEWEST_KEYS || forward->dtype == FAR_FLOAT32);
+}
+
 /* What all three kernels are told, but for their problem and gradients. */
 static far_backward_kernel_args describe_shared(const far_family *family, const far_backward_args *args) {
   const far_forward_args *forward = args->forward;
   const workspace_layout layout = lay_out_workspace(family, forward);
-  const bool has_centres = args->has_all_keys && layout.units > layout.centres;
+  const bool has_centres = wants_centres(args) && layout.units > layout.centres;
   return (far_backward_kernel_args){
       .partner = far_describe_tensor(&args->out_gradient, forward->dtype),
       .lse_gradient = args->lse_gradient,

@@ -115,7 +115,10 @@ static uint32_t largest_grid(const far_geometry *geometry) { return UINT32_MAX /
 static uint32_t choose_launch_size(const far_loop *loop, const far_forward_args *args, int64_t splits) {
   const far_variant *variant = loop->variant;
   const far_geometry *geometry = &variant->entries[loop->entry];
-  const int64_t steps = far_divide_up(far_divide_up(far_visible_keys(args, geometry), geometry->keys), splits);
+  far_forward_args longest = *args; /* A packed batch's key_length is a hint, and may be too small. */
+  if (args->query_offsets && !args->block_table)
+    longest.key_length = FAR_LARGER(args->key_length, args->total_keys / args->batch);
+  const int64_t steps = far_divide_up(far_divide_up(far_visible_keys(&longest, geometry), geometry->keys), splits);
   const int64_t channels = variant->head_size + far_clamp(args->head_size, variant->head_size, INT32_MAX);
   const int64_t product_flops = (steps + 1) * geometry->keys * geometry->rows * channels; /* One step for set-up. */
   int64_t per_multiprocessor = variant->gflops * INT64_C(1000000000) / LAUNCHES_PER_SECOND / product_flops /

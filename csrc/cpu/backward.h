@@ -191,11 +191,8 @@ ROUTINE void cap_tile(score_rules rules, const backward_scratch *s, int64_t widt
 }
 
 /* A key whose score is this close to the LSE has all of its row's weight. Unless the LSE has a gradient its dS is then
- * 0, where the formula would leave delta's rounding error. In 16 bits, delta resolves no smaller share for the others.
- */
-INLINE float sole_key_gap(const far_cpu_plan *plan) {
-  return plan->gradients->lse_gradient ? -1 : plan->args->dtype == FAR_FLOAT32 ? 0 : 0x1p-18F;
-}
+ * 0, where the formula would leave delta's rounding error. */
+INLINE float sole_key_gap(const far_cpu_plan *plan) { return plan->gradients->lse_gradient ? -1 : 0; }
 
 /* Turns the scores into words of dS, and copies dS and P into the strip's lines, from `first_line` and `first_row`.
  * `drops` and `capped` are constants. */

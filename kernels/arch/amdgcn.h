@@ -161,4 +161,7 @@ FAR_DEVICE u32 pack_weights(float first, float second) {
   }
 }
 
+// What pack_weights() makes of one.
+FAR_DEVICE float bf16_weight(float weight) { return bits_as<float>((bits_as<u32>(weight) + 0x8000) & 0xffff0000); }
+
 }  // namespace far

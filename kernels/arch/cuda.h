@@ -142,6 +142,9 @@ FAR_DEVICE u32 pack_weights(float first, float second) {
   return pack<kDtype>(first, second);
 }
 
+// What pack_weights() makes of one.
+FAR_DEVICE float bf16_weight(float weight) { return bits_as<float>(pack<Dtype::bf16>(0.0f, weight)); }
+
 FAR_DEVICE u32 shared_address(const char *pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // Starts a 16-byte copy to shared memory. Unless `present`, it reads nothing and writes zeros.

@@ -22,12 +22,6 @@ class Sender {
  public:
   FAR_DEVICE Sender(u32 rank, const Barrier &arrived) : rank_(rank), barrier_(remote(arrived.address())) {}
 
-  FAR_DEVICE void send(const void *place, float a, float b) const {
-    asm volatile(
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];" ::"r"(remote(place)),
-        "r"(barrier_), "f"(a), "f"(b)
-        : "memory");
-  }
   FAR_DEVICE void send(const void *place, const Vector<float, 4> &v) const {
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
                      remote(place)),

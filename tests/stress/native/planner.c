@@ -191,7 +191,8 @@ static void check_backward(const far_device *device, far_backward_args *args) {
   const far_backward_plan plan = far_plan_backward(device->family, device->multiprocessors, args);
   REQUIRE(args->forward->workspace_bytes >= (size_t)outputs * sizeof(float));
   const int64_t block_rows = FAR_ROW_KERNEL_THREADS / FAR_DELTA_LANES;
-  const int64_t centres = args->has_all_keys && outputs > 0 ? args->forward->batch * args->forward->key_heads : 0;
+  const int64_t centres = plan.deltas.kernel_args.key_centres ? args->forward->batch * args->forward->key_heads : 0;
+  REQUIRE(args->has_all_keys || centres == 0);
   check_items(device, plan.deltas.grid, &plan.variant.entries[FAR_DELTAS], outputs + centres * block_rows, block_rows);
   if (far_suits_hopper_backward(device->family, args)) {
     far_hopper_backward_plan hopper;
