@@ -137,6 +137,17 @@ def packed_fp32_of_crossed_halves(code):
     return [code.lines[index] for index in code.matching(r"v_pk_\w+_f32 .*op_sel:\[0,1")]
 
 
+def instructions_that_we_do_without(code):
+    """Each kind has a fault that no finder knows, so a kernel that starts to use one needs a finder first."""
+    kinds = (r"v_mfma_(?!f32_16x16x16_?b?f16)", "v_mad_mix(lo|hi)", r"\w+_sdwa .*dst_sel:(BYTE|WORD)", r"\w+_dpp")
+    return [code.lines[index] for index in code.matching("|".join(kinds))]
+
+
+def wide_buffer_stores(code):
+    """With a scalar offset, LLVM lets the next instruction overwrite the data before the store has read it."""
+    return [code.lines[index] for index in code.matching("buffer_store_dwordx[34]")]
+
+
 # With the targets that each concerns.
 FINDERS = {
     barriers_with_lds_outstanding: "gfx",
@@ -147,6 +158,8 @@ FINDERS = {
     clauses_that_overwrite_their_addresses: "gfx9",
     shifts_by_a_blocks_last_register: ("gfx942", "gfx950"),
     packed_fp32_of_crossed_halves: "gfx950",
+    instructions_that_we_do_without: "gfx",
+    wide_buffer_stores: ("gfx942", "gfx950"),
 }
 
 

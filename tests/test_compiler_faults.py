@@ -43,6 +43,20 @@ EXAMPLES = [
         ["v_pk_mul_f32 v[0:1], v[2:3], v[4:5] op_sel:[0,1]"],
         ["v_pk_mul_f32 v[0:1], v[2:3], v[4:5] op_sel:[1,0] op_sel_hi:[0,1]"],
     ),
+    *(
+        ("instructions_that_we_do_without", [line.format(faulty)], [line.format(sound)])
+        for line, faulty, sound in (
+            ("v_mfma_f32_{}_f16 v[0:3], v[4:5], v[6:7], v[0:3]", "16x16x32", "16x16x16"),
+            ("v_{}_mixlo_f16 v0, v1, v2, 0", "mad", "fma"),
+            ("v_cvt_f16_f32_sdwa v0, v1 dst_sel:{} src0_sel:WORD_1", "WORD_1", "DWORD"),
+            ("v_mov_b32_{}", "dpp v0, v1 row_shr:1", "e32 v0, v1"),
+        )
+    ),
+    (
+        "wide_buffer_stores",
+        ["buffer_store_dwordx4 v[0:3], v4, s[0:3], s4 offen"],
+        ["global_store_dwordx4 v4, v[0:3], s[0:1]"],
+    ),
 ]
 
 
