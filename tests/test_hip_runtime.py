@@ -48,8 +48,8 @@ TINY = {
     Gradients(Case("plain", 19, 37, 128)): ["backward_deltas", "backward_queries_plain", "backward_keys_plain"],
     Gradients(Case("general", 19, 37, 128, **_OPTIONS)): ["backward_queries_general", "backward_keys_general"],
     Gradients(Case("d32", 19, 37, 32, heads=2, key_heads=1)): ["backward_queries_plain", "backward_keys_plain"],
-    Gradients(Case("plain", 67, 19, 128), 2): ["backward_keys_plain", "backward_merge"],
-    Gradients(Case("general", 67, 69, 128, **_OPTIONS), 2): ["backward_keys_general", "backward_merge"],
+    Gradients(Case("plain", 131, 19, 128), 2): ["backward_keys_plain", "backward_merge"],
+    Gradients(Case("general", 131, 133, 128, **_OPTIONS), 2): ["backward_keys_general", "backward_merge"],
     Gradients(_PACKED): ["backward_queries_plain", "backward_keys_plain"],
 }
 BLOCKING_SYNC = 4  # hipDeviceScheduleBlockingSync
