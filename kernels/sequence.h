@@ -40,8 +40,8 @@ FAR_DEVICE bool jumps_ahead(const int *offsets, int count, int index) {
   const auto at = [&](int further) { return offsets[clamped(index + further, 0, count)]; };
   const int before = at(-1), own = at(0), next = at(1), after_next = at(2);
   const int least = index > 0 ? before : 0;
-  return is_within(index, 0, count - 2) & is_within(next, least, after_next) & (least < after_next) &
-         (after_next < own);
+  const bool has_two_more = is_within(index, 0, count - 2), continues = is_within(next, least, after_next);
+  return has_two_more & continues & (least < after_next) & (after_next < own);
 }
 
 // The keys of entry `entry` in a packed batch. It has no queries yet.
@@ -68,7 +68,8 @@ FAR_DEVICE Sequence packed_sequence(const far_forward_kernel_args &args, u32 &ti
   const far_kernel_sequences &all = args.sequences;
   const auto offset = [&](int index) { return all.query_offsets[clamped(index, 0, all.count)]; };
   const auto unless_too_large = [&](int index) {
-    return (offset(index) > args.query_length) | jumps_ahead(all.query_offsets, all.count, index) ? 0 : offset(index);
+    const bool jumps = jumps_ahead(all.query_offsets, all.count, index);
+    return jumps || offset(index) > args.query_length ? 0 : offset(index);
   };
   const auto first_tile = [&](int span, u32 first_query) { return span + first_query * args.group / kRows; };
 

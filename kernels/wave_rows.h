@@ -109,15 +109,16 @@ class WaveRows : public WaveScores<S> {
 
  private:
   // Instructions that issue together must read different register banks, so each gets a copy of a row's numbers.
-  // The largest tiles have no registers to spare for that.
+  // The largest tiles have the registers for that only while they rescale.
   static constexpr bool kHasRoom = S::kQueryBlocks <= 2 && S::kQueryBlocks * S::kChannelBlocks <= 12;
   static constexpr int kIssueWidth = kHasRoom ? Matrix::kIssueWidth : 1;
   using Spread = Vector<float, kIssueWidth>;
 
-  FAR_DEVICE static Spread spread(float value) {
-    Spread copies;
-    FAR_UNROLL for (int i = 0; i < kIssueWidth; i++) copies[i] = value;
-    if constexpr (kIssueWidth > 1) {
+  template <int kWidth = kIssueWidth>
+  FAR_DEVICE static Vector<float, kWidth> spread(float value) {
+    Vector<float, kWidth> copies;
+    FAR_UNROLL for (int i = 0; i < kWidth; i++) copies[i] = value;
+    if constexpr (kWidth > 1) {
       FAR_OPAQUE("v", copies);
     }
     return copies;
@@ -128,10 +129,10 @@ class WaveRows : public WaveScores<S> {
   FAR_DEVICE void rescale(int q, int r, float max) {
     const float shrink = weight(states[q][r].max, max, logit_scale());
     states[q][r] = shrunk(states[q][r], max, shrink);
-    const Spread factor = spread(shrink);
+    const auto factor = spread<Matrix::kIssueWidth>(shrink);
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
       FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
-        if (Matrix::lane_row(e) == r) out[q][c][e] *= factor[e % kIssueWidth];
+        if (Matrix::lane_row(e) == r) out[q][c][e] *= factor[e % Matrix::kIssueWidth];
       }
     }
   }
