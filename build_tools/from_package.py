@@ -19,7 +19,6 @@ def _load(name: str) -> ModuleType:
 
 
 if TYPE_CHECKING:
-    from flash_attn_rocm import _advice as advice
-    from flash_attn_rocm import _variables as variables
+    from flash_attn_rocm._machine import advice, variables
 else:
-    advice, variables = _load("_advice"), _load("_variables")
+    advice, variables = _load("_machine/advice"), _load("_machine/variables")

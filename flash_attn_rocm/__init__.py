@@ -3,7 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
-from flash_attn_rocm import _checkout, _startup
+from flash_attn_rocm import _startup
+from flash_attn_rocm._machine import checkout as _checkout
 
 _checkout.defer_to_installation()
 

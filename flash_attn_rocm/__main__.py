@@ -9,9 +9,9 @@ from flash_attn_rocm import __version__
 
 # Each has `add_command(subparsers)`, which sets the default `run`: a function from the options to the exit status.
 _COMMANDS = (
-    "flash_attn_rocm._doctor",
-    "flash_attn_rocm._bench",
-    "flash_attn_rocm._tuning",
+    "flash_attn_rocm._cli.doctor",
+    "flash_attn_rocm._cli.bench",
+    "flash_attn_rocm._cli.tune",
     "flash_attn_rocm.integrations.comfyui",
 )
 

@@ -1,10 +1,9 @@
 """The public names, all of which need torch and the extension."""
 
-from flash_attn_rocm._extension import kernel_calls  # First: it turns a broken torch into a clear ImportError.
+from flash_attn_rocm._native.extension import kernel_calls  # First: it turns a broken torch into a clear ImportError.
 
 # isort: split
-from flash_attn_rocm._availability import is_available
-from flash_attn_rocm._interface import (
+from flash_attn_rocm._functions.attention import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -12,7 +11,8 @@ from flash_attn_rocm._interface import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from flash_attn_rocm._kvcache import flash_attn_with_kvcache
+from flash_attn_rocm._functions.kvcache import flash_attn_with_kvcache
+from flash_attn_rocm._passes.availability import is_available
 from flash_attn_rocm.integrations.diffusers import patch_diffusers
 from flash_attn_rocm.integrations.routing import fallback_calls
 from flash_attn_rocm.integrations.sdpa import patch_sdpa, scaled_dot_product_attention

@@ -4,8 +4,8 @@ from typing import cast
 
 import torch
 
-from flash_attn_rocm import _checks
-from flash_attn_rocm._symbols import differ
+from flash_attn_rocm._functions import checks
+from flash_attn_rocm._torch.symbols import differ
 
 __all__ = [
     "index_first_axis",
@@ -73,7 +73,7 @@ def unpad_input_for_concatenated_sequences(
 
 
 def _checked(name: str, mask: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
-    _checks.refuse_gradient(name, mask, "it only selects tokens")
+    checks.refuse_gradient(name, mask, "it only selects tokens")
     if mask.ndim != 2 or hidden_states.ndim < 2 or any(differ(mask.shape[i], hidden_states.shape[i]) for i in (0, 1)):
         raise ValueError(
             f"{name} has shape {tuple(mask.shape)}; it must be hidden_states' [batch, seqlen], "

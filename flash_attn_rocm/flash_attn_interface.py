@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from flash_attn_rocm._compat import passes
-from flash_attn_rocm._interface import (
+from flash_attn_rocm._functions.attention import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -12,7 +12,7 @@ from flash_attn_rocm._interface import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from flash_attn_rocm._kvcache import flash_attn_with_kvcache
+from flash_attn_rocm._functions.kvcache import flash_attn_with_kvcache
 
 __all__ = [
     "flash_attn_func",

@@ -6,7 +6,7 @@ import pytest
 
 # torch.compile imports it late, which fails on Python 3.11 once any library has looked for pip.
 import setuptools  # noqa: F401
-from ci import IN_CI
+from support.ci import IN_CI
 
 # Parallel workers share the cores, where OpenMP's threads would spin in each other's way.
 if "PYTEST_XDIST_WORKER" in os.environ:

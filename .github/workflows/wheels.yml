@@ -65,7 +65,7 @@ jobs:
       - run: python -m pip install numpy pytest
       - run: python -m pip install --no-index --find-links dist --only-binary ":all:" flash_attn_rocm
       - run: python tests/build/main_job.py
-      - run: python -m pytest tests/test_accuracy.py tests/test_bad_input.py
+      - run: python -m pytest tests/api/test_accuracy.py tests/api/test_bad_input.py
 
   source:
     name: pip install . on ${{ matrix.os }}

@@ -54,7 +54,7 @@ static far_cpu_isa supported_isa(void) {
   return (far_cpu_isa)atomic_load(&cached);
 }
 
-/* Skips the spaces, quotes and invisible marks that typing and pasting leave, as _variables.py does. */
+/* Skips the spaces, quotes and invisible marks that typing and pasting leave, as _machine/variables.py does. */
 static const char *skip_wrapping(const char *text) {
   /* Runs of UTF-8 letters: the bytes that they share, and the range of their last one. */
   static const struct {

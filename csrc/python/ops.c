@@ -34,7 +34,7 @@ far_status far_find_torch_gpu(int index, far_device **device, far_error *error) 
 
 #define LAUNCH "int stream, int threads, bool uncounted"
 #define TILED_LAUNCH "int tiling, " LAUNCH
-/* These two are the fields of Scoring and Extras in _options.py. */
+/* These two are the fields of Scoring and Extras in _native/options.py. */
 #define SCORING                                                                                               \
   "Tensor alibi_slopes, Tensor attn_mask, float softmax_scale, float softcap, bool causal, int window_left, " \
   "int window_right, "

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn_rocm import _interface
+from flash_attn_rocm._functions import attention
 
 
 class _Attention(torch.nn.Module):
@@ -28,7 +28,7 @@ class SelfAttention(_Attention):
         """`qkv` is [batch, tokens, 3, heads, head_size], and the mask [batch, tokens], True for a real key."""
         mask = None if key_padding_mask is None else key_padding_mask.bool()[:, None, None]
         q, k, v = qkv.unbind(2)
-        return _interface.flash_attn_func(q, k, v, attn_mask=mask, **self._options(causal))
+        return attention.flash_attn_func(q, k, v, attn_mask=mask, **self._options(causal))
 
 
 class CrossAttention(_Attention):
@@ -41,7 +41,7 @@ class CrossAttention(_Attention):
                 last_keys = mask.sum(3, keepdim=True) + torch.arange(-q.shape[1], 0, device=q.device)[:, None]
                 mask = mask & (torch.arange(kv.shape[1], device=q.device) <= last_keys)
         k, v = kv.unbind(2)
-        return _interface.flash_attn_func(q, k, v, attn_mask=mask, **options)
+        return attention.flash_attn_func(q, k, v, attn_mask=mask, **options)
 
 
 class _FlashAttention(_Attention):
@@ -71,8 +71,8 @@ class FlashSelfAttention(_FlashAttention):
     ) -> Any:
         """flash_attn_qkvpacked_func, or with `cu_seqlens` its varlen form."""
         if cu_seqlens is None:
-            return _interface.flash_attn_qkvpacked_func(qkv, **self._options(causal))
-        return _interface.flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, max_seqlen, **self._options(causal))
+            return attention.flash_attn_qkvpacked_func(qkv, **self._options(causal))
+        return attention.flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, max_seqlen, **self._options(causal))
 
 
 class FlashCrossAttention(_FlashAttention):
@@ -99,6 +99,6 @@ class FlashCrossAttention(_FlashAttention):
     ) -> Any:
         """flash_attn_kvpacked_func, or with `cu_seqlens` its varlen form."""
         if cu_seqlens is None and cu_seqlens_k is None:
-            return _interface.flash_attn_kvpacked_func(q, kv, **self._options(causal))
+            return attention.flash_attn_kvpacked_func(q, kv, **self._options(causal))
         sequences: Any = (cu_seqlens, cu_seqlens_k, max_seqlen, max_seqlen_k)
-        return _interface.flash_attn_varlen_kvpacked_func(q, kv, *sequences, **self._options(causal))
+        return attention.flash_attn_varlen_kvpacked_func(q, kv, *sequences, **self._options(causal))

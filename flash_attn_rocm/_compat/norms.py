@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flash_attn_rocm import _checks
+from flash_attn_rocm._functions import checks
 
 
 def widened(x: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def dropped(
     x = widened(x)
     if rowscale is not None:
         x = x * rowscale.reshape(*x.shape[:-1], 1)
-    if _checks.dropout_chance(dropout_p) == 0:
+    if checks.dropout_chance(dropout_p) == 0:
         return x, None
     if keeps is None:
         keeps = torch.rand_like(x) >= dropout_p

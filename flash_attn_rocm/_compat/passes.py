@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from flash_attn_rocm import _checks, _dropout, _ops
-from flash_attn_rocm._kvcache import flash_attn_with_kvcache
-from flash_attn_rocm._options import Extras, Scoring
+from flash_attn_rocm._functions import checks
+from flash_attn_rocm._functions.kvcache import flash_attn_with_kvcache
+from flash_attn_rocm._native.options import Extras, Scoring
+from flash_attn_rocm._passes import dropout, ops
 
 _Options = TypeVar("_Options", Extras, Scoring)
 
@@ -33,9 +34,9 @@ def fwd(
     generator: torch.Generator | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return (out, lse, S_dmask, rng_state), as flash_attn_func shapes them. An `out` that is given is overwritten."""
-    _checks.check_qkv(q, k, v)
+    checks.check_qkv(q, k, v)
     window_size = (window_size_left, window_size_right)
-    scoring = Scoring(*_checks.scoring(q, k, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes))
+    scoring = Scoring(*checks.scoring(q, k, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes))
     result, lse, rng_state = _forward(q, k, v, scoring, Extras(), dropout_p, generator)
     signs = _signs(q, k, Extras(), dropout_p, rng_state, return_softmax)
     return _deliver("out", out, result), lse, signs, rng_state
@@ -65,21 +66,21 @@ def varlen_fwd(
     generator: torch.Generator | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`fwd` on a packed batch. Of its keys, sequence b uses those from leftpad_k[b] up to seqused_k[b]."""
-    _checks.check_qkv(q, k, v, _checks.PACKED, _checks.PACKED if block_table is None else _checks.PAGED)
+    checks.check_qkv(q, k, v, checks.PACKED, checks.PACKED if block_table is None else checks.PAGED)
     extras = _sequences(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     batch, window_size = cu_seqlens_q.shape[0] - 1, (window_size_left, window_size_right)
-    scoring = Scoring(*_checks.scoring(q, k, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
+    scoring = Scoring(*checks.scoring(q, k, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
     for name, counts in (("seqused_k", seqused_k), ("leftpad_k", leftpad_k)):
         if counts is not None:
-            _checks.check_indices(name, counts, q, batch)
+            checks.check_indices(name, counts, q, batch)
 
     if not (block_table is None and seqused_k is None and leftpad_k is None):
         for name, tensor in (("q", q), ("k", k), ("v", v)):
-            _checks.refuse_gradient(name, tensor, "block_table, seqused_k and leftpad_k have no backward pass")
+            checks.refuse_gradient(name, tensor, "block_table, seqused_k and leftpad_k have no backward pass")
 
     served = extras
     if block_table is not None:
-        _checks.check_pages(block_table, q, v, batch)
+        checks.check_pages(block_table, q, v, batch)
         for name, is_set in (("dropout_p", dropout_p != 0), ("leftpad_k", leftpad_k is not None)):
             if is_set:
                 raise NotImplementedError(f"{name} is set; a block_table excludes it")
@@ -130,10 +131,10 @@ def bwd(
     `out` and `softmax_lse` may be those of more keys than `k`; dq is then the share of these keys. Dropout is repeated
     from `rng_state`, so nothing is drawn from `generator`.
     """
-    _checks.check_qkv(q, k, v)
+    checks.check_qkv(q, k, v)
     window_size = (window_size_left, window_size_right)
     with torch.no_grad():
-        scoring = Scoring(*_checks.scoring(q, k, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes))
+        scoring = Scoring(*checks.scoring(q, k, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes))
         return _backward((q, k, v), out, softmax_lse, dout, (dq, dk, dv), scoring, Extras(), dropout_p, rng_state)
 
 
@@ -164,11 +165,11 @@ def varlen_bwd(
     rng_state: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """`bwd` on a packed batch."""
-    _checks.check_qkv(q, k, v, _checks.PACKED, _checks.PACKED)
+    checks.check_qkv(q, k, v, checks.PACKED, checks.PACKED)
     extras = _sequences(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     batch, window_size = cu_seqlens_q.shape[0] - 1, (window_size_left, window_size_right)
     with torch.no_grad():
-        scoring = Scoring(*_checks.scoring(q, k, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
+        scoring = Scoring(*checks.scoring(q, k, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
         return _backward((q, k, v), out, softmax_lse, dout, (dq, dk, dv), scoring, extras, dropout_p, rng_state)
 
 
@@ -210,20 +211,20 @@ def _changed(options: _Options, **changes: Any) -> _Options:
 
 
 def _sequences(q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int) -> Extras:
-    _checks.check_offsets("cu_seqlens_q", cu_seqlens_q, q)
-    _checks.check_indices("cu_seqlens_k", cu_seqlens_k, q, cu_seqlens_q.shape[0])
+    checks.check_offsets("cu_seqlens_q", cu_seqlens_q, q)
+    checks.check_indices("cu_seqlens_k", cu_seqlens_k, q, cu_seqlens_q.shape[0])
     return Extras(
         query_offsets=cu_seqlens_q,
         key_offsets=cu_seqlens_k,
-        most_queries=_checks.count("max_seqlen_q", max_seqlen_q),
-        most_keys=_checks.count("max_seqlen_k", max_seqlen_k),
+        most_queries=checks.count("max_seqlen_q", max_seqlen_q),
+        most_keys=checks.count("max_seqlen_k", max_seqlen_k),
     )
 
 
 def _deliver(name: str, target: Tensor | None, result: Tensor) -> Tensor:
     if target is None:
         return result
-    _checks.check_exact(name, target, result, result.dtype, result.shape)
+    checks.check_exact(name, target, result, result.dtype, result.shape)
     return target.copy_(result)
 
 
@@ -238,18 +239,18 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     needs_gradients = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if needs_gradients:
-        _checks.check_differentiable(q, v)
-    chance = _checks.dropout_chance(dropout_p)
+        checks.check_differentiable(q, v)
+    chance = checks.dropout_chance(dropout_p)
     rng_state = q.new_zeros(2, dtype=torch.int64)
     if chance != 0:
-        rng_state = _dropout.draw_seed(q) if generator is None else rng_state.random_(generator=generator)
+        rng_state = dropout.draw_seed(q) if generator is None else rng_state.random_(generator=generator)
         extras = _changed(extras, dropout_p=chance, dropout_seed=rng_state)
-    return *_ops.attend((q, k, v), scoring, extras, needs_gradients, True), rng_state
+    return *ops.attend((q, k, v), scoring, extras, needs_gradients, True), rng_state
 
 
 def _signs(q: Tensor, k: Tensor, extras: Extras, dropout_p: float, rng_state: Tensor, is_wanted: bool) -> Tensor:
     seed = rng_state if is_wanted and dropout_p != 0 else None
-    return _ops.dropout_signs(q, k, _changed(extras, dropout_p=float(dropout_p), dropout_seed=seed))
+    return ops.dropout_signs(q, k, _changed(extras, dropout_p=float(dropout_p), dropout_seed=seed))
 
 
 def _backward(
@@ -264,22 +265,22 @@ def _backward(
     rng_state: Tensor | None,
 ) -> tuple[Tensor, ...]:
     q, k, v = inputs
-    _checks.check_differentiable(q, v)
+    checks.check_differentiable(q, v)
     *batch, queries, heads, _ = q.shape
     for name, tensor in (("dout", dout), ("out", out)):
-        _checks.check_exact(name, tensor, q, q.dtype, (*batch, queries, heads, v.shape[-1]))
-    _checks.check_exact("softmax_lse", lse, q, torch.float32, (*batch, heads, queries))
-    chance = _checks.dropout_chance(dropout_p)
+        checks.check_exact(name, tensor, q, q.dtype, (*batch, queries, heads, v.shape[-1]))
+    checks.check_exact("softmax_lse", lse, q, torch.float32, (*batch, heads, queries))
+    chance = checks.dropout_chance(dropout_p)
     if chance != 0:
         if rng_state is None:
             raise ValueError("rng_state is None; with dropout it must be the one that the forward pass returned")
-        _checks.check_exact("rng_state", rng_state, q, torch.int64, (2,))
+        checks.check_exact("rng_state", rng_state, q, torch.int64, (2,))
         extras = _changed(extras, dropout_p=chance, dropout_seed=rng_state)
 
     deltas = (dout.float() * out).sum(-1).transpose(-1, -2)
     if not batch:
         q, k, v, out, lse, dout = (x[None] for x in (q, k, v, out, lse, dout))
-    gradients = _ops.gradients(q, k, v, *_unrounded(q, k, v, out, lse, scoring, extras), dout, None, *scoring, *extras)
+    gradients = ops.gradients(q, k, v, *_unrounded(q, k, v, out, lse, scoring, extras), dout, None, *scoring, *extras)
     delivered = [
         _deliver(name, target, gradient if batch else gradient[0])
         for name, target, gradient in zip(("dq", "dk", "dv"), targets, gradients, strict=True)
@@ -297,7 +298,7 @@ def _unrounded(
     """
     if q.dtype == torch.float32:
         return out, lse, None, None
-    own_out, own_lse, of_out, of_lse = _ops.traceable_forward(q, k, v, True, *scoring, *extras)
+    own_out, own_lse, of_out, of_lse = ops.traceable_forward(q, k, v, True, *scoring, *extras)
     step = torch.finfo(q.dtype).eps
     is_own = torch.isclose(own_lse, lse, rtol=1e-6, atol=step / 4)
     is_own &= ((own_out - out).abs().amax(3) <= 2 * step * out.abs().amax(3)).transpose(1, 2)

@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function, has_torch_function_unary
 from torch.utils._device import DeviceContext
 
-from flash_attn_rocm._symbols import run_while_tracing
+from flash_attn_rocm._torch.symbols import run_while_tracing
 from flash_attn_rocm.integrations import routing
 from flash_attn_rocm.integrations.torch_backends import torch_sdpa
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from flash_attn_rocm import _replay
+from flash_attn_rocm._passes import replay
 
 lock = threading.RLock()  # Held while anything is patched or restored.
 
@@ -13,13 +13,13 @@ class Patch:
 
     def __init__(self, *undo_steps: Callable[[], object]) -> None:
         self._undo_steps = list(undo_steps)
-        _replay.note_switch()
+        replay.note_switch()
 
     def undo(self) -> None:
         with lock:
             while self._undo_steps:
                 self._undo_steps.pop()()
-                _replay.note_switch()
+                replay.note_switch()
 
     def __enter__(self) -> "Patch":
         return self

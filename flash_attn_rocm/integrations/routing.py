@@ -14,10 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from flash_attn_rocm import _availability, _checks, _replay
-from flash_attn_rocm._interface import flash_attn_func
-from flash_attn_rocm._symbols import run_while_tracing, surely
-from flash_attn_rocm._tuning import choices, classes, store
+from flash_attn_rocm._functions import checks
+from flash_attn_rocm._functions.attention import flash_attn_func
+from flash_attn_rocm._passes import availability, replay
+from flash_attn_rocm._selection import choices, classes, store
+from flash_attn_rocm._torch.symbols import run_while_tracing, surely
 from flash_attn_rocm.integrations import torch_backends
 
 _Result = TypeVar("_Result")
@@ -157,9 +158,9 @@ def _attend_by_sdpa(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, attn_mask: torch.Tensor | None, scale: float | None, causal: bool
 ) -> torch.Tensor:
     """The very call that won. The fallback might be another: on its own shapes, SDPA may take its math back end."""
-    _checks.check_qkv(q, k, v)
+    checks.check_qkv(q, k, v)
     if attn_mask is not None:
-        _checks.check_attn_mask(attn_mask, q, k)
+        checks.check_attn_mask(attn_mask, q, k)
     out = torch_backends.attend(q, k, v, attn_mask, causal, scale)
     count_fallback(*_TUNED)
     return out
@@ -167,7 +168,7 @@ def _attend_by_sdpa(
 
 @run_while_tracing
 def _note_switch() -> None:
-    _replay.note_switch()
+    replay.note_switch()
 
 
 def autocast(
@@ -208,8 +209,8 @@ def _refuse_gradients(
             return "gradients", "a mask, a bias or a scale requires a gradient, and only q, k and v get one"
     if not training:
         return None
-    if _is_wider(q, v, _checks.MAX_BACKWARD_HEAD_SIZE):
-        return "gradients", f"there is no backward pass for head sizes above {_checks.MAX_BACKWARD_HEAD_SIZE}"
+    if _is_wider(q, v, checks.MAX_BACKWARD_HEAD_SIZE):
+        return "gradients", f"there is no backward pass for head sizes above {checks.MAX_BACKWARD_HEAD_SIZE}"
     # PyTorch's fused kernels have no second derivatives either, so this is how callers ask for them.
     if not torch.compiler.is_compiling() and torch_backends.only_math_is_enabled():
         return "gradients", "only SDPA's math back end is enabled, which is taken as a wish for second derivatives"
@@ -223,8 +224,8 @@ def _refuse_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[st
         return "arguments", "q, k and v do not have 4 dimensions"
     if surely(q.numel() * v.numel() == 0):
         return "empty", "there is nothing to compute"
-    if _is_wider(q, v, _checks.MAX_HEAD_SIZE):
-        return "head size", f"it is above {_checks.MAX_HEAD_SIZE}"
+    if _is_wider(q, v, checks.MAX_HEAD_SIZE):
+        return "head size", f"it is above {checks.MAX_HEAD_SIZE}"
     return None
 
 
@@ -286,5 +287,5 @@ def _refuse_gpu(
         return _TUNED
     if fallback_could and winner != store.OURS and torch_backends.is_ahead(index, kind):
         return "cdna", "on this GPU it has kernels that AMD has tuned, and ours are untuned"
-    problem = _availability.gpu_problem(index, dtype, head_size, value_head_size)
+    problem = availability.gpu_problem(index, dtype, head_size, value_head_size)
     return None if problem is None else (f"cuda:{index}", problem)

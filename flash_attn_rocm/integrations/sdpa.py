@@ -8,11 +8,12 @@ from typing import Any, ParamSpec
 
 import torch
 
-from flash_attn_rocm import _checks, _dropout, _ops
-from flash_attn_rocm._interface import flash_attn_func
-from flash_attn_rocm._layout import HEAD_MAJOR, TOKEN_MAJOR, new_out
-from flash_attn_rocm._options import Extras, Scoring
-from flash_attn_rocm._symbols import surely
+from flash_attn_rocm._functions import checks
+from flash_attn_rocm._functions.attention import flash_attn_func
+from flash_attn_rocm._native.layout import HEAD_MAJOR, TOKEN_MAJOR, new_out
+from flash_attn_rocm._native.options import Extras, Scoring
+from flash_attn_rocm._passes import dropout, ops
+from flash_attn_rocm._torch.symbols import surely
 from flash_attn_rocm.integrations import overrides, patch, routing, sdpa_backends, sdpa_shapes
 from flash_attn_rocm.integrations.sdpa_backends import MATH
 from flash_attn_rocm.integrations.torch_backends import torch_sdpa
@@ -143,11 +144,11 @@ def _attend(
         )
         if (order == TOKEN_MAJOR or is_small) and not (top_left or like_math):
             return reorder_and_finish(flash_attn_func(q, k, v, dropout_p, scale, causal, attn_mask=mask))
-        _checks.check_qkv(q, k, v)
-        scoring = Scoring(*_checks.scoring(q, k, batch, scale, causal, (-1, -1), 0.0, None, mask))
-        extras = Extras(*_dropout.draw(q, dropout_p), top_left=top_left, out_order=order)
+        checks.check_qkv(q, k, v)
+        scoring = Scoring(*checks.scoring(q, k, batch, scale, causal, (-1, -1), 0.0, None, mask))
+        extras = Extras(*dropout.draw(q, dropout_p), top_left=top_left, out_order=order)
         function = sdpa_backends.TwiceDifferentiable if like_math else None
-        return finish(_ops.attend((q, k, v), scoring, extras, needs_gradients, False, function)[0])
+        return finish(ops.attend((q, k, v), scoring, extras, needs_gradients, False, function)[0])
 
     q, k, v = merged or (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     return routing.attend(

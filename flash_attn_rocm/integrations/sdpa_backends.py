@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from flash_attn_rocm import _ops, _top_left
-from flash_attn_rocm._layout import CHANNEL_STEP, HEAD_MAJOR, ORDERS, TOKEN_MAJOR
-from flash_attn_rocm._symbols import run_while_tracing, surely
+from flash_attn_rocm._native.layout import CHANNEL_STEP, HEAD_MAJOR, ORDERS, TOKEN_MAJOR
+from flash_attn_rocm._passes import ops, top_left
+from flash_attn_rocm._torch.symbols import run_while_tracing, surely
 from flash_attn_rocm.integrations import routing, torch_backends
 
 MATH = "math"
@@ -115,15 +115,15 @@ def as_no_view(out: torch.Tensor) -> torch.Tensor:
     return out if torch.compiler.is_compiling() else _NoView.apply(out)  # type: ignore[no-untyped-call]
 
 
-class TwiceDifferentiable(_ops._Attention):
+class TwiceDifferentiable(ops._Attention):
     """Under create_graph, PyTorch's operators compute the gradients, so that they can be differentiated."""
 
     @staticmethod
     def backward(ctx: Any, out_gradient: torch.Tensor | None, *others: Any) -> tuple[torch.Tensor | None, ...]:
         if out_gradient is None or not torch.is_grad_enabled():
-            return _ops._Attention.backward(ctx, out_gradient, *others)
+            return ops._Attention.backward(ctx, out_gradient, *others)
         routing.count_fallback("gradients", "a backward pass with create_graph may lead to second derivatives")
-        (q, k, v, *_), options = _ops.saved(ctx)
+        (q, k, v, *_), options = ops.saved(ctx)
         wanted = [x for x in (q, k, v) if x.requires_grad]
         found = iter(
             torch.autograd.grad(_attend_by_operators(q, k, v, options), wanted, out_gradient, create_graph=True)
@@ -132,7 +132,7 @@ class TwiceDifferentiable(_ops._Attention):
 
 
 def _attend_by_operators(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: list[Any]) -> torch.Tensor:
-    scoring, extras = _ops.group(q, options)
+    scoring, extras = ops.group(q, options)
     (_, queries, heads, _), (_, keys, key_heads, _) = q.shape, k.shape
     all_k, all_v = (x.float().repeat_interleave(heads // key_heads, 2) for x in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), all_k) * scoring.softmax_scale
@@ -143,5 +143,5 @@ def _attend_by_operators(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, opti
         scores = scores + mask if mask.is_floating_point() else torch.where(mask, scores, -torch.inf)
     weights = torch._safe_softmax(scores, -1)
     if extras.dropout_seed is not None:
-        weights = weights * _top_left.kept_by_dropout(q, k, scoring, extras) / (1 - extras.dropout_p)
+        weights = weights * top_left.kept_by_dropout(q, k, scoring, extras) / (1 - extras.dropout_p)
     return torch.einsum("bhqk,bkhd->bqhd", weights, all_v).to(q.dtype)

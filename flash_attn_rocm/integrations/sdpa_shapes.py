@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from flash_attn_rocm._checks import may_broadcast
-from flash_attn_rocm._symbols import differ, surely
+from flash_attn_rocm._functions.checks import may_broadcast
+from flash_attn_rocm._torch.symbols import differ, surely
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]  # q, k, v and the mask.
 

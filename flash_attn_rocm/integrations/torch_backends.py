@@ -10,7 +10,8 @@ from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
-from flash_attn_rocm import _availability, _self_check
+from flash_attn_rocm._passes import availability
+from flash_attn_rocm._selection import self_check
 
 torch_sdpa = torch._C._nn.scaled_dot_product_attention  # Out of reach of patch_sdpa().
 
@@ -117,7 +118,7 @@ def is_ahead(index: int, kind: Kind) -> bool:
     if (index, kind) not in _launches:
         if not (torch.version.hip and torch.cuda.get_device_properties(index).gcnArchName.startswith(_CDNA)):
             _launches[index, kind] = False
-        elif _self_check.is_capturing(index):  # A launch would become part of the graph.
+        elif self_check.is_capturing(index):  # A launch would become part of the graph.
             return False
         else:
             with _disable_current_modes(), warnings.catch_warnings():
@@ -136,6 +137,6 @@ def fused_kernel_launches(device: torch.device, kind: Kind) -> bool:
     try:
         return bool(torch_sdpa(q, k, v, mask, is_causal=kind.causal, enable_gqa=kind.grouped).cpu().isfinite().all())
     except RuntimeError as error:
-        if _availability.is_out_of_memory(error):
+        if availability.is_out_of_memory(error):
             raise
         return False

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from flash_attn_rocm import _availability
-from flash_attn_rocm._interface import flash_attn_varlen_func
-from flash_attn_rocm._symbols import run_while_tracing
+from flash_attn_rocm._functions.attention import flash_attn_varlen_func
+from flash_attn_rocm._passes import availability
+from flash_attn_rocm._torch.symbols import run_while_tracing
 from flash_attn_rocm.integrations import routing
 from flash_attn_rocm.integrations import transformers_packing as packing
 from flash_attn_rocm.integrations.transformers_band import Band, recognise, separate_examples
@@ -178,7 +178,7 @@ def _attend_packed(
     needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     if routing._refuse_sizes(q, k, v) or routing._refuse_gradients(q, v, None, needs_gradients):
         return None
-    if q.is_cuda and _availability.gpu_problem(q.device.index, q.dtype, q.shape[3], v.shape[3]):
+    if q.is_cuda and availability.gpu_problem(q.device.index, q.dtype, q.shape[3], v.shape[3]):
         return None
     arguments = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *examples.lengths
     causal, window_size = window[1] == 0, (window[0], window[1] or -1)

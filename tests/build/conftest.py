@@ -3,8 +3,8 @@ import sys
 
 import pytest
 import wine
-from ci import IN_CI
 from fakes import FakeMachine, clean_environment
+from support.ci import IN_CI
 
 from build_tools import detection, rocm
 

@@ -105,7 +105,7 @@ class User:
         return json.loads((self.site / "flash_attn_rocm" / "build_info.json").read_text())
 
     def rebuild(self, target):
-        code = f"from flash_attn_rocm._build_info import rebuild_command; print(rebuild_command({target!r}))"
+        code = f"from flash_attn_rocm._machine.build_info import rebuild_command; print(rebuild_command({target!r}))"
         self.run(*shlex.split(self.run(self.python, "-c", code)))
 
 

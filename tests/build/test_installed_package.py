@@ -98,17 +98,18 @@ def test_unbuilt_source_folder_without_an_installation_says_what_to_run(checkout
 
 
 def installed_build_info(site, record=b'{"targets": ["gfx1100"]}', origin=None, installer="pip"):
-    """The module `_build_info` as it would be in an installation with these files."""
+    """The module `build_info` as it would be in an installation with these files."""
     package, metadata = site / "flash_attn_rocm", site / "flash_attn_rocm-0.1.0.dist-info"
     (package / "code_objects" / "gfx1151").mkdir(parents=True)
     (package / "build_info.json").write_bytes(record)
     metadata.mkdir()
     (metadata / "INSTALLER").write_text(f"{installer}\n")
     (metadata / "direct_url.json").write_text(json.dumps(origin))
-    path = shutil.copy(ROOT / "flash_attn_rocm" / "_build_info.py", package)
+    path = ROOT / "flash_attn_rocm/_machine/build_info.py"
     spec = importlib.util.spec_from_file_location("copied_build_info", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    module.PACKAGE = package
     return module
 
 

@@ -1,7 +1,7 @@
 """The build's variables, as they arrive from cmd.exe, a web page or Explorer."""
 
 import pytest
-from typed import AS_TYPED
+from support.typed import AS_TYPED
 
 from build_tools import BuildError, detection, rocm, toolchain
 from build_tools.selection import select_targets

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import wine
-from c_api_cases import DEFAULT_TILING_SOURCES
 from fakes import (
     AWKWARD_NAME,
     SAMPLES,
@@ -20,6 +19,7 @@ from fakes import (
     write_llvm,
     write_program,
 )
+from support.c_api_cases import DEFAULT_TILING_SOURCES
 
 from build_tools import kernels, process, seal, windows_imports
 

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import torch
 
-from flash_attn_rocm import _C, _build_info, kernel_calls
+from flash_attn_rocm import _C, kernel_calls
+from flash_attn_rocm._machine import build_info
 
 with contextlib.redirect_stdout(io.StringIO()) as main_job_output:
     runpy.run_path(str(Path(__file__).with_name("main_job.py")))
@@ -38,7 +39,7 @@ def last_launch(hip):
     return (ctypes.c_char * 256).in_dll(hip, "last_launch").value.decode()
 
 
-report = {"main job": main_job_output.getvalue(), "rebuild command": _build_info.rebuild_command("gfx1201")}
+report = {"main job": main_job_output.getvalue(), "rebuild command": build_info.rebuild_command("gfx1201")}
 report["before loading"] = attend("gfx1100")
 
 # The worst order: someone has loaded the driver's copy before torch loads its own.

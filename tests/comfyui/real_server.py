@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 
 import flash_attn_rocm
-from flash_attn_rocm import _variables
 from flash_attn_rocm.__main__ import main
+from flash_attn_rocm._machine import variables
 
 FOLDER_VARIABLE, PYTHON_VARIABLE = "FLASH_ATTN_ROCM_TEST_COMFYUI", "FLASH_ATTN_ROCM_TEST_COMFYUI_PYTHON"
 PACKAGE_PARENT = Path(flash_attn_rocm.__file__).parents[1]
@@ -28,12 +28,12 @@ def command(base, *flags):
     """Install our nodes under `base`, and return the command that starts ComfyUI there."""
     (base / "custom_nodes").mkdir()
     assert main(["comfyui", "install", str(base)]) == 0
-    python = _variables.read_path(PYTHON_VARIABLE) or sys.executable
+    python = variables.read_path(PYTHON_VARIABLE) or sys.executable
     own_files = ["--base-directory", base, "--database-url", "sqlite:///:memory:"]
     offline = ["--listen", "127.0.0.1", "--disable-api-nodes", "--disable-auto-launch"]
     return [
         python,
-        Path(_variables.read_path(FOLDER_VARIABLE)).resolve() / "main.py",
+        Path(variables.read_path(FOLDER_VARIABLE)).resolve() / "main.py",
         "--cpu",
         *own_files,
         *offline,

@@ -14,8 +14,8 @@ import torch
 
 import flash_attn_rocm
 from comfyui import stand_in_comfyui
-from flash_attn_rocm import _devices
 from flash_attn_rocm.__main__ import main
+from flash_attn_rocm._native import devices
 from flash_attn_rocm.integrations.comfyui import installer, prestartup, status
 
 FLAG = "--use-flash-attention"
@@ -173,9 +173,9 @@ def radeon(monkeypatch, tmp_path, caplog):
         gpu = types.SimpleNamespace(name="Some Radeon", gcnArchName=f"{target}:xnack-", multi_processor_count=48)
         monkeypatch.setattr(torch.version, "hip", "7.2.0")
         monkeypatch.setattr(torch.cuda, "get_device_properties", {1: gpu}.get)
-        monkeypatch.setattr(_devices, "native", types.SimpleNamespace(open_gpu=lambda *_: None))
-        monkeypatch.setattr(_devices, "open_gpu", _devices.open_gpu.__wrapped__)
-        monkeypatch.setattr(_devices, "CODE_OBJECTS", tmp_path)
+        monkeypatch.setattr(devices, "native", types.SimpleNamespace(open_gpu=lambda *_: None))
+        monkeypatch.setattr(devices, "open_gpu", devices.open_gpu.__wrapped__)
+        monkeypatch.setattr(devices, "CODE_OBJECTS", tmp_path)
         (tmp_path / built).mkdir()
         caplog.set_level(logging.INFO)
 

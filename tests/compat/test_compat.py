@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from ci import IN_CI
+from support.ci import IN_CI
 
 import flash_attn_rocm
 

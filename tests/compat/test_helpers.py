@@ -5,8 +5,8 @@ import types
 
 import pytest
 import torch
-from reference import rotate
-from support import on_each_device
+from support.common import on_each_device
+from support.reference import rotate
 from torch.nn import functional
 
 from flash_attn_rocm._compat.flash_attn import bert_padding

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 import torch
-from reference import attention, rotate
-from support import kernels_run, on_each_device
+from support.common import kernels_run, on_each_device
+from support.reference import attention, rotate
 from torch.nn import functional
 
 from flash_attn_rocm._compat.flash_attn.layers.patch_embed import PatchEmbed

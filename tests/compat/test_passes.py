@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from reference import attention
-from support import kernels_run, on_each_device
+from support.common import kernels_run, on_each_device
+from support.reference import attention
 
 import flash_attn_rocm
 from flash_attn_rocm._compat.flash_attn import flash_attn_interface as interface

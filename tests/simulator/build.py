@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import c_api
+from support import c_api
 
 from build_tools import ROOT, seal, targets, toolchain
 

@@ -5,12 +5,12 @@ import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import c_api
 import pytest
 import torch
+from support import c_api
 
 from build_tools import toolchain
-from flash_attn_rocm._devices import CODE_OBJECTS
+from flash_attn_rocm._native.devices import CODE_OBJECTS
 from simulator import build
 from simulator.stand_in import GPUS
 

@@ -3,13 +3,12 @@
 import sys
 import tempfile
 
-import c_api_cases
-import torch_api
-from c_api_cases import NAMED, every_kernel, with_head_size
-from support import kernels_run
+from support import c_api_cases, torch_api
+from support.c_api_cases import NAMED, every_kernel, with_head_size
+from support.common import kernels_run
 
 from build_tools.kernels import DTYPES, split_tiling, variants
-from flash_attn_rocm._loop import shared_loop
+from flash_attn_rocm._selection.loop import shared_loop
 from simulator import build, on_nvidia
 from simulator.on_nvidia import TARGETS, TorchMemory
 

@@ -7,9 +7,9 @@ a new tile shape, or with CI=true at every size. Cases then run only where a cod
 import re
 from typing import NamedTuple
 
-import c_api_cases
-from cases import PADDED_HEAD_SIZES
-from ci import IN_CI, LONG
+from support import c_api_cases
+from support.cases import PADDED_HEAD_SIZES
+from support.ci import IN_CI, LONG
 
 from build_tools.kernels import head_sizes, split_tiling, variants
 from build_tools.targets import family_of

@@ -5,9 +5,9 @@ import ctypes
 import dataclasses
 import math
 
-import c_api
 import torch
-from hip_runtime import Hip
+from support import c_api
+from support.hip_runtime import Hip
 
 from simulator import build
 

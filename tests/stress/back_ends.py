@@ -5,14 +5,13 @@ import os
 import sys
 from unittest import mock
 
-import c_api
 import effort
 import pytest
 import torch
-import torch_api
-from hip_runtime import Mirror
 from hypothesis import strategies as st
 from problems import Room
+from support import c_api, torch_api
+from support.hip_runtime import Mirror
 
 if sys.platform == "linux":
     from simulator import sites

@@ -6,8 +6,8 @@ ones, N times as many as CI has.
 
 import random
 
-from ci import EFFORT, IN_CI, LONG
 from hypothesis import HealthCheck, Phase, settings
+from support.ci import EFFORT, IN_CI, LONG
 
 FIRST_ROUND = random.SystemRandom().randrange(2**40) if LONG else 0
 

@@ -6,9 +6,9 @@ import math
 import random
 
 import torch
-from cases import Case
 from hypothesis import strategies as st
-from sequence_cases import CacheCase, PackedCase
+from support.cases import Case
+from support.sequence_cases import CacheCase, PackedCase
 
 # A layout is the caller's choice for these even in the C API, which takes the other tensors dense.
 STRIDED_OPTIONS = ("attn_mask", "k", "v")

@@ -5,10 +5,10 @@ import contextlib
 import back_ends
 import pytest
 import torch
-from cases import Case
 from problems import Problem
-from reference import Expected, ExpectedGradients
-from support import kernels_run, on_each_device
+from support.cases import Case
+from support.common import kernels_run, on_each_device
+from support.reference import Expected, ExpectedGradients
 
 from flash_attn_rocm import flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func, flash_attn_with_kvcache
 

@@ -13,7 +13,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from build_tools import ROOT, BuildError, gpu_listings, host, ninja_file, process, selection, targets
-from flash_attn_rocm import _build_info, _self_check, flash_attn_func
+from flash_attn_rocm import flash_attn_func
+from flash_attn_rocm._machine import build_info as _build_info
+from flash_attn_rocm._selection import self_check
 from flash_attn_rocm.integrations.comfyui import installer
 
 LONG_NUMBER = "9" * 5000  # int() refuses it.
@@ -131,8 +133,8 @@ def test_the_compiler_command(value):
 @effort.examples(60)
 @given(settings_of("0", "On", "OFF", "no"))
 def test_the_switch_of_the_check_on_first_use(value):
-    with environment(_self_check.VARIABLE, value), refusal_may_name(_self_check.VARIABLE, RuntimeError):
-        assert _self_check._is_enabled() == (value.strip().lower() not in ("0", "off", "false", "no"))
+    with environment(self_check.VARIABLE, value), refusal_may_name(self_check.VARIABLE, RuntimeError):
+        assert self_check._is_enabled() == (value.strip().lower() not in ("0", "off", "false", "no"))
 
 
 @effort.examples(60)
@@ -175,7 +177,7 @@ def test_the_records_of_an_installation(tmp_path, build_info, origin):
     for path, contents in ((package / "build_info.json", build_info), (metadata / "direct_url.json", origin)):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(contents)
-    with mock.patch.multiple(_build_info, _PACKAGE=package, _info=_build_info._info.__wrapped__):
+    with mock.patch.multiple(_build_info, PACKAGE=package, _info=_build_info._info.__wrapped__):
         assert all(isinstance(name, str) for name in _build_info.built_targets() + _build_info.supported_targets())
         assert re.search("built for the CPU|missing or damaged", _build_info.describe())
         assert "gfx1201" in _build_info.rebuild_command("gfx1201")

@@ -4,17 +4,16 @@ import dataclasses
 import math
 
 import back_ends
-import c_api_cases
 import effort
 import pytest
-import reference
 import torch
-from cases import Case
 from hypothesis import given
 from hypothesis import strategies as st
 from problems import Problem, problems
-from reference import Expected, ExpectedGradients
-from sequence_cases import CacheCase, PackedCase, SequenceCase
+from support import c_api_cases, reference
+from support.cases import Case
+from support.reference import Expected, ExpectedGradients
+from support.sequence_cases import CacheCase, PackedCase, SequenceCase
 
 # ---- The accuracy rules ----
 

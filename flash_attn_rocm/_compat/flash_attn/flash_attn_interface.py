@@ -9,7 +9,7 @@ from flash_attn_rocm import flash_attn_interface as _ours
 from flash_attn_rocm._compat import flash_attn_2_cuda as flash_attn_gpu  # noqa: F401
 from flash_attn_rocm._compat import torch_ops as _torch_ops  # noqa: F401
 from flash_attn_rocm._compat.applied import applied
-from flash_attn_rocm._layout import with_dense_channels
+from flash_attn_rocm._native.layout import with_dense_channels
 from flash_attn_rocm.flash_attn_interface import *  # noqa: F403
 from flash_attn_rocm.flash_attn_interface import (  # noqa: F401
     _flash_attn_backward,

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from flash_attn_rocm import _checks, _interface
 from flash_attn_rocm._compat.applied import applied
+from flash_attn_rocm._functions import attention, checks
 
 
 def flash_attn_func(
@@ -20,12 +20,12 @@ def flash_attn_func(
     def attend(rows: slice, columns: slice, causal: bool) -> Tensor:
         mask = None if bias is None else bias.expand(*bias.shape[:-2], queries, keys)[..., rows, columns]
         inputs = q[:, rows], k[:, columns], v[:, columns]
-        out: Tensor = _interface.flash_attn_func(*inputs, 0.0, softmax_scale, causal, attn_mask=mask)
+        out: Tensor = attention.flash_attn_func(*inputs, 0.0, softmax_scale, causal, attn_mask=mask)
         return out
 
-    _checks.check_qkv(q, k, v)
+    checks.check_qkv(q, k, v)
     if bias is not None:
-        _checks.check_attn_mask(bias, q, k)
+        checks.check_attn_mask(bias, q, k)
     queries, keys, whole = q.shape[1], k.shape[1], slice(None)
     if not causal or queries <= keys:
         return attend(whole, slice(queries) if causal else whole, causal)
@@ -35,7 +35,7 @@ def flash_attn_func(
 def flash_attn_kvpacked_func(
     q: Tensor, kv: Tensor, bias: Tensor | None = None, causal: bool = False, softmax_scale: float | None = None
 ) -> Tensor:
-    _checks.check_stacked("kv", kv, _checks.DENSE, 2)
+    checks.check_stacked("kv", kv, checks.DENSE, 2)
     k, v = kv.unbind(2)
     return flash_attn_func(q, k, v, bias, causal, softmax_scale)
 
@@ -43,7 +43,7 @@ def flash_attn_kvpacked_func(
 def flash_attn_qkvpacked_func(
     qkv: Tensor, bias: Tensor | None = None, causal: bool = False, softmax_scale: float | None = None
 ) -> Tensor:
-    _checks.check_stacked("qkv", qkv, _checks.DENSE, 3)
+    checks.check_stacked("qkv", qkv, checks.DENSE, 3)
     q, k, v = qkv.unbind(2)
     return flash_attn_func(q, k, v, bias, causal, softmax_scale)
 

@@ -7,7 +7,7 @@ use are permanent: the module `node_pack`, and the file `prestartup.py` with its
 import argparse
 import sys
 
-from flash_attn_rocm import _variables
+from flash_attn_rocm._machine import variables
 
 
 def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -16,7 +16,7 @@ def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
         help="add the nodes to a ComfyUI, or remove them",
         description="Adds two nodes and --use-flash-attention to a ComfyUI. Run it with ComfyUI's own Python.",
     )
-    parser.add_argument("action", type=_variables.word, choices=("install", "uninstall"))
+    parser.add_argument("action", type=variables.word, choices=("install", "uninstall"))
     # A path that is pasted without quotes arrives split at its spaces.
     parser.add_argument(
         "folder", nargs="+", metavar="DIR", help="the ComfyUI folder, or the portable folder that holds it"

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from flash_attn_rocm import _availability, _interface
+from flash_attn_rocm._functions import attention
+from flash_attn_rocm._passes import availability
 from flash_attn_rocm.integrations import routing, torch_backends
 
 Attention = Callable[..., torch.Tensor]
@@ -122,7 +123,7 @@ class VaeAttention:
                 finish=lambda out: out.squeeze(2).transpose(1, 2).contiguous().view(q.shape),
             )
         except RuntimeError as error:
-            if type(error) is RuntimeError and _availability.is_out_of_memory(error):
+            if type(error) is RuntimeError and availability.is_out_of_memory(error):
                 raise torch.OutOfMemoryError(str(error)) from error  # On this type ComfyUI retries in tiles.
             raise
 
@@ -150,7 +151,7 @@ def flash_attn_func(
     is_dense = q.ndim == k.ndim == v.ndim == 4  # SDPA would accept a packed batch, and attend along the wrong axis.
     if has_scoring or deterministic or return_attn_probs or not is_dense:
         options = (window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-        return _interface.flash_attn_func(q, k, v, dropout_p, softmax_scale, causal, *options, attn_mask=attn_mask)
+        return attention.flash_attn_func(q, k, v, dropout_p, softmax_scale, causal, *options, attn_mask=attn_mask)
 
     def sdpa() -> torch.Tensor:
         queries, keys = q.shape[1], k.shape[1]

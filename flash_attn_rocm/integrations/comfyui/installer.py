@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from flash_attn_rocm import _variables
+from flash_attn_rocm._machine import variables
 
 # Not the package's name, which it would shadow when another node puts custom_nodes on sys.path.
 FOLDER = "ComfyUI-flash-attn-rocm"
@@ -26,7 +26,7 @@ class RefusalError(Exception):
 
 def find_custom_nodes(typed: str) -> Path:
     """Accept the ComfyUI folder, the portable folder above it, or custom_nodes itself."""
-    text = _variables.path(typed)
+    text = variables.path(typed)
     folder = Path(os.path.abspath(text))
     if not text or not folder.is_dir():
         raise RefusalError(f"'{text}' is not a folder. Give the ComfyUI folder, which holds custom_nodes.")

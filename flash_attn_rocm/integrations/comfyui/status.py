@@ -5,7 +5,8 @@ import sys
 
 import torch
 
-from flash_attn_rocm import __version__, _devices
+from flash_attn_rocm import __version__
+from flash_attn_rocm._native import devices
 from flash_attn_rocm.integrations import torch_backends
 from flash_attn_rocm.integrations.comfyui import attention
 
@@ -27,7 +28,7 @@ def describe_device() -> str:
     if device.type != "cuda":
         raise RuntimeError(f"there are no kernels for ComfyUI's device, {device}")
     index = torch.cuda.current_device() if device.index is None else device.index
-    _devices.open_gpu(index)
+    devices.open_gpu(index)
     gpu = torch.cuda.get_device_properties(index)
     target = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     unit = next(unit for prefixes, unit in _UNITS if target.startswith(prefixes))

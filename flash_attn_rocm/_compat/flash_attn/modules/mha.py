@@ -12,7 +12,7 @@ from flash_attn_rocm._compat.inner_attention import (
     FlashSelfAttention,
     SelfAttention,
 )
-from flash_attn_rocm._kvcache import flash_attn_with_kvcache
+from flash_attn_rocm._functions.kvcache import flash_attn_with_kvcache
 from flash_attn_rocm.layers.rotary import RotaryEmbedding
 
 from ..utils.generation import InferenceParams

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from flash_attn_rocm import _checks
 from flash_attn_rocm._compat.norms import widened
+from flash_attn_rocm._functions import checks
 
 from ...utils.distributed import all_gather_raw
 
@@ -42,9 +42,9 @@ def cross_entropy_loss(
     if labels.is_floating_point():
         raise TypeError(f"labels has dtype {labels.dtype}; it must hold integers")
     options = (
-        _checks.finite_float("label_smoothing", label_smoothing, 0.0, 1.0),
-        _checks.finite_float("logit_scale", logit_scale),
-        _checks.finite_float("lse_square_scale", lse_square_scale),
+        checks.finite_float("label_smoothing", label_smoothing, 0.0, 1.0),
+        checks.finite_float("logit_scale", logit_scale),
+        checks.finite_float("lse_square_scale", lse_square_scale),
         *(ignore_index, inplace_backward, process_group),
     )
     return CrossEntropyLoss.apply(logits, labels, precomputed_lse, *options)  # type: ignore[no-any-return, no-untyped-call]

@@ -1,0 +1,160 @@
+"""Every implementation that can run a workload here, each with the check of its results."""
+
+import functools
+import importlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import flash_attn_rocm
+from flash_attn_rocm._cli.bench.checks import GradientCheck, OutputCheck, PackedCheck
+from flash_attn_rocm._cli.bench.measure import Call
+from flash_attn_rocm._cli.bench.workloads import Inputs, Workload
+from flash_attn_rocm._selection.loop import has_own_loops, shared_loop
+
+OURS = "flash_attn_rocm"
+SHARED = "ours-shared-loop"  # Only on a GPU that has loops of its own.
+_MOST_MATH_SCORES = 2**28  # The math back end holds several fp32 copies of the scores.
+_SDPA_BACKENDS = {
+    "sdpa-flash": SDPBackend.FLASH_ATTENTION,
+    "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
+    "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "sdpa-math": SDPBackend.MATH,
+}
+
+_Attention = Callable[..., torch.Tensor]  # Of q, k and v. All four are [batch, tokens, heads, head_size].
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str  # Shared by the layouts of one rival; the faster one is reported.
+    call: Call
+    accepts: Callable[..., bool]  # Of the call's results.
+    time_scale: float = 1.0  # The workload's FLOPs over this call's.
+
+
+def _sdpa(backend: SDPBackend, workload: Workload, mask: torch.Tensor | None, *inputs: torch.Tensor) -> torch.Tensor:
+    if backend == SDPBackend.MATH and workload.scores > _MOST_MATH_SCORES:
+        raise RuntimeError("not tried: too many scores to hold in memory")
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    with sdpa_kernel(backend):
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=workload.causal, enable_gqa=workload.heads != workload.key_heads
+        )
+    return out.transpose(1, 2)
+
+
+@functools.cache
+def _installed_rivals() -> dict[str, _Attention]:
+    rivals = {}
+    for name in ("flash_attn", "aiter"):
+        try:
+            rivals[name] = importlib.import_module(name).flash_attn_func
+        except Exception as error:  # These fail in many ways on a GPU that they were not built for.
+            if not (isinstance(error, ModuleNotFoundError) and error.name == name):
+                print(f"{name} is installed but unusable: {error}")
+    # Our own stand-in for flash_attn is no rival.
+    return {name: function for name, function in rivals.items() if function is not flash_attn_rocm.flash_attn_func}
+
+
+def _implementations(
+    workload: Workload, inputs: Inputs, mask: torch.Tensor | None
+) -> Iterator[tuple[str, _Attention, Inputs]]:
+    """Ours gets the token-major layout alone. Each rival also gets the head-major one."""
+    yield OURS, functools.partial(flash_attn_rocm.flash_attn_func, causal=workload.causal, attn_mask=mask), inputs
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs)
+    absent = ("sdpa-cudnn", "sdpa-efficient") if not q.is_cuda else ("sdpa-math",) if workload.backward else ()
+    for layout in (inputs, (q, k, v)):
+        for name, backend in _SDPA_BACKENDS.items():
+            if name not in absent:
+                yield name, functools.partial(_sdpa, backend, workload, mask), layout
+        for name, function in _installed_rivals().items() if q.is_cuda and mask is None else ():
+            yield name, functools.partial(function, causal=workload.causal), layout
+
+
+def _call(function: _Attention, *arguments: object, **options: object) -> Call:
+    return lambda: (function(*arguments, **options),)
+
+
+def _our_plain_call(name: str, workload: Workload, inputs: Inputs, time_scale: float = 1.0) -> Contender:
+    """Shows what a mask, packing or paging costs."""
+    call = _call(flash_attn_rocm.flash_attn_func, *inputs, causal=workload.causal)
+    return Contender(name, call, OutputCheck(inputs, workload.causal), time_scale)
+
+
+def _forward(workload: Workload, inputs: Inputs) -> Iterator[Contender]:
+    mask = workload.attn_mask(inputs[0].device)
+    check = OutputCheck(inputs, workload.causal, mask)
+    for name, attention, layout in _implementations(workload, inputs, mask):
+        yield Contender(name, _call(attention, *layout), check)
+    if mask is not None:
+        yield _our_plain_call("ours-no-mask", workload, inputs)
+
+
+def _backward_call(attention: _Attention, inputs: Inputs, out_gradient: torch.Tensor) -> Call:
+    """Only the first call runs the forward pass. The output's gradient gets the output's layout, to spare a copy."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+
+    @functools.cache
+    def forward() -> tuple[torch.Tensor, torch.Tensor]:
+        out = attention(*leaves)
+        return out, torch.empty_like(out).copy_(out_gradient)
+
+    def backward() -> tuple[torch.Tensor, ...]:
+        out, gradient = forward()
+        return torch.autograd.grad(out, leaves, gradient, retain_graph=True)
+
+    return backward
+
+
+def _backward(workload: Workload, inputs: Inputs) -> Iterator[Contender]:
+    out_gradient = torch.randn_like(inputs[0])
+    check = GradientCheck(workload, inputs, out_gradient)
+    for name, attention, layout in _implementations(workload, inputs, None):
+        yield Contender(name, _backward_call(attention, layout, out_gradient), check)
+
+
+def _packed(workload: Workload, inputs: Inputs) -> Iterator[Contender]:
+    q, k, v = (x.flatten(0, 1) for x in inputs)
+    offsets = torch.tensor([0, *itertools.accumulate(workload.lengths)], dtype=torch.int32, device=q.device)
+    sequences = (offsets, offsets, max(workload.lengths), max(workload.lengths))
+    call = _call(flash_attn_rocm.flash_attn_varlen_func, q, k, v, *sequences, causal=workload.causal)
+    yield Contender(OURS, call, PackedCheck(workload, (q, k, v)))
+    yield _our_plain_call("ours-dense", workload, inputs, workload.scores / workload.as_dense().scores)
+
+
+def _paged(workload: Workload, inputs: Inputs) -> Iterator[Contender]:
+    q, k, v = inputs
+    order = torch.randperm(workload.batch * workload.keys // workload.page_size)
+    pages = [x.view(-1, workload.page_size, *x.shape[2:])[order.to(q.device)] for x in (k, v)]
+    block_table = order.argsort().view(workload.batch, -1).to(q.device, torch.int32)
+    lengths = q.new_full((workload.batch,), workload.keys, dtype=torch.int32)
+    decode = functools.partial(flash_attn_rocm.flash_attn_with_kvcache, q, cache_seqlens=lengths)
+    plain = _our_plain_call("ours-contiguous", workload, inputs)
+    yield Contender(OURS, _call(decode, *pages, block_table=block_table), plain.accepts)
+    yield plain
+    yield Contender("ours-unpaged-cache", _call(decode, k, v), plain.accepts)
+
+
+def smallest_calls(device: torch.device) -> tuple[Callable[[], object], Callable[[], object]]:
+    """Ours and SDPA's, each in its own layout, with so little work that the host's is all that counts."""
+    q, k, v = torch.randn(3, 1, 1, 1, 64, device=device).half()
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    return functools.partial(flash_attn_rocm.flash_attn_func, q, k, v), functools.partial(sdpa, q, k, v)
+
+
+def _in_the_shared_loop(contender: Contender) -> Contender:
+    name = SHARED if contender.name == OURS else f"{contender.name}-shared-loop"
+    return replace(contender, name=name, call=shared_loop()(contender.call))
+
+
+def contenders(workload: Workload, device: torch.device) -> list[Contender]:
+    kind = (
+        _backward if workload.backward else _packed if workload.lengths else _paged if workload.page_size else _forward
+    )
+    found = list(kind(workload, workload.inputs(device)))
+    ours = (x for x in found if x.name == OURS or x.name.startswith("ours-"))
+    return found + list(map(_in_the_shared_loop, ours)) if has_own_loops(device) else found

@@ -1,0 +1,128 @@
+"""The benchmark's output: Markdown that is also legible in a terminal."""
+
+import collections
+import itertools
+import platform
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+import flash_attn_rocm
+from flash_attn_rocm._cli.bench import measure
+from flash_attn_rocm._cli.bench.contenders import OURS, SHARED
+from flash_attn_rocm._cli.bench.workloads import Workload
+from flash_attn_rocm._selection import choices
+
+FASTEST = "fastest sdpa"
+_ALL_FORWARD = "all forward"
+_SHARED_SUFFIX = SHARED.removeprefix("ours")
+
+Ratios = dict[str, dict[str, list[float]]]  # By group and rival, one for each shape.
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    extra_bytes: int | None
+
+
+@dataclass
+class Outcome:
+    workload: Workload
+    results: dict[str, Result] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # Why a contender has no result.
+    kernels: Sequence[str] = ()
+
+    def ratios(self, of: str = OURS) -> dict[str, float]:
+        """Our other calls stand beside the loop that they ran. FASTEST is the best of SDPA's back ends."""
+        if of not in self.results:
+            return {}
+        rivals = (name for name in self.results if name not in (OURS, SHARED))
+        ratios = {
+            name.removesuffix(_SHARED_SUFFIX): self.results[name].seconds / self.results[of].seconds
+            for name in rivals
+            if not name.startswith("ours-") or name.endswith(_SHARED_SUFFIX) == (of == SHARED)
+        }
+        sdpa = [ratio for name, ratio in ratios.items() if name.startswith("sdpa-")]
+        return ratios | {FASTEST: min(sdpa)} if sdpa else ratios
+
+
+def table(*rows: Sequence[str]) -> str:
+    """The first row is the heading. The first column is aligned to the left, and the others to the right."""
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        capability = torch.backends.cpu.get_cpu_capability()
+        return f"{platform.machine()} CPU, {capability}, {torch.get_num_threads()} threads"
+    gpu = torch.cuda.get_device_properties(device)
+    runtime = f"{gpu.gcnArchName}, HIP {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return f"{gpu.name}, {runtime}"
+
+
+def versions(device: torch.device) -> str:
+    is_tuned = device.type == "cuda" and choices.on_gpu(device.index).tilings
+    return f"{OURS} {flash_attn_rocm.__version__}{' (tuned)' if is_tuned else ''}, torch {torch.__version__}"
+
+
+def heading(device: torch.device, rounds: int) -> str:
+    warm = ", each of repeated calls with a warm cache" if device.type == "cuda" and measure.least_seconds() else ""
+    return (
+        f"## {describe(device)}\n\n"
+        f"{versions(device)}, {platform.platform()}.\n"
+        f"Median of up to {rounds} interleaved rounds{warm}. "
+        "A ratio is the rival's time over ours: above 1, we are faster."
+    )
+
+
+def host_times(ours: float, sdpa: float) -> str:
+    ours, sdpa = ours * 1e6, sdpa * 1e6
+    return f"Host time of one eager call: {ours:.1f} us, which is {ours / sdpa:.2f} times SDPA's {sdpa:.1f} us."
+
+
+def section(outcome: Outcome) -> str:
+    workload, ratios = outcome.workload, outcome.ratios()
+    unit, work = ("GB/s", workload.bytes_moved / 1e9) if workload.queries == 1 else ("TFLOP/s", workload.flops / 1e12)
+    rows = [
+        (
+            name,
+            f"{result.seconds * 1e3:.4f}",
+            f"{work / result.seconds:.3f}",
+            "unknown" if result.extra_bytes is None else f"{result.extra_bytes / 2**20:.2f}",
+            f"{ratios[name]:.2f}" if name in ratios else "",
+        )
+        for name, result in outcome.results.items()
+    ]
+    notes = [f"- our kernels: {', '.join(outcome.kernels)}"] if outcome.kernels else []
+    notes += [f"- {name}: {reason}" for name, reason in sorted(outcome.left_out.items())]
+    parts = (
+        f"### {workload.name} ({workload.group}, {workload.flops / 1e9:.3g} GFLOP)",
+        table(("contender", "ms", unit, "extra MiB", "ratio"), *rows) if rows else "",
+        "\n".join(notes),
+    )
+    return "\n\n".join(filter(None, parts))
+
+
+def ratios_by_group(outcomes: Sequence[Outcome]) -> Ratios:
+    ratios: Ratios = collections.defaultdict(lambda: collections.defaultdict(list))
+    for outcome in outcomes:
+        groups = [outcome.workload.group, *[_ALL_FORWARD] * (not outcome.workload.backward)]
+        for group, (ours, label) in itertools.product(groups, ((OURS, ""), (SHARED, ", shared loop"))):
+            for name, ratio in outcome.ratios(ours).items():
+                ratios[group + label][name].append(ratio)
+    return {group: ratios[group] for group in sorted(ratios, key=lambda group: group.startswith(_ALL_FORWARD))}
+
+
+def summary(ratios: Ratios) -> str:
+    def cell(values: list[float]) -> str:
+        return f"{statistics.geometric_mean(values):.2f} ({min(values):.2f}, {len(values)})" if values else ""
+
+    rivals = list(dict.fromkeys(name for group in ratios.values() for name in group))
+    rows = ((group, *(cell(ratios[group].get(name, [])) for name in rivals)) for group in ratios)
+    return f"### Geomean ratio (lowest, number of shapes)\n\n{table(('group', *rivals), *rows)}"

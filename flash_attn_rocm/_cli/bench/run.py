@@ -1,0 +1,121 @@
+"""Chooses the workloads, and checks and times each contender on them."""
+
+import argparse
+import collections
+import fnmatch
+import math
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+import flash_attn_rocm
+from flash_attn_rocm._cli.bench import CPU_GFLOP, DOCTOR, chart, measure, report
+from flash_attn_rocm._cli.bench.contenders import OURS, SHARED, Contender, contenders, smallest_calls
+from flash_attn_rocm._cli.bench.device import choose as choose_device
+from flash_attn_rocm._cli.bench.workloads import NEARBY_WORKLOADS, WORKLOADS, Workload
+from flash_attn_rocm._passes.availability import is_out_of_memory
+
+_WRONG = "wrong result"
+
+
+def _verified(
+    outcome: report.Outcome, found: list[Contender], stopwatch: measure.Stopwatch
+) -> list[tuple[Contender, measure.Timer]]:
+    """The contenders that run and are right. Notes why the others are left out; an error of ours ends the run."""
+    passed = []
+    for contender in found:
+        try:
+            timer, results = stopwatch.prepare(contender.call)
+        except Exception as error:  # A rival may fail in any way.
+            if contender.name in (OURS, SHARED) and not is_out_of_memory(error):
+                sys.exit(f"{outcome.workload.name}: {OURS} failed: {error}")
+            outcome.left_out[contender.name] = str(error).partition("\n")[0][:80]
+            continue
+        if contender.accepts(*results):
+            passed.append((contender, timer))
+        else:
+            outcome.left_out[contender.name] = _WRONG
+    for contender, _ in passed:
+        outcome.left_out.pop(contender.name, None)
+    return passed
+
+
+def _run(workload: Workload, device: torch.device, stopwatch: measure.Stopwatch, rounds: int) -> report.Outcome:
+    outcome = report.Outcome(workload)
+    before = collections.Counter(flash_attn_rocm.kernel_calls())
+    passed = _verified(outcome, contenders(workload, device), stopwatch)
+    outcome.kernels = list(collections.Counter(flash_attn_rocm.kernel_calls()) - before)
+
+    times = stopwatch.median_seconds([timer for _, timer in passed], rounds)
+    for (contender, _), measured in zip(passed, times, strict=True):
+        seconds = measured * contender.time_scale
+        if contender.name not in outcome.results or seconds < outcome.results[contender.name].seconds:
+            outcome.results[contender.name] = report.Result(seconds, measure.extra_bytes(contender.call, device))
+    return outcome
+
+
+def _host_times(device: torch.device, stopwatch: measure.Stopwatch, rounds: int) -> str:
+    try:
+        timers = [measure.host_timer(call, device) for call in smallest_calls(device)]
+    except Exception as error:  # SDPA may fail in any way.
+        return f"Host time was not measured: {error}"
+    return report.host_times(*stopwatch.median_seconds(timers, rounds))
+
+
+def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[torch.device, list[Workload], int]:
+    device = choose_device(parser, options.device)
+    if device is None and options.device:
+        parser.error(f"--device is {options.device}, but torch sees no GPU")
+    device = device or torch.device("cpu")
+    if options.rounds < 1:
+        parser.error(f"--rounds is {options.rounds}; it must be at least 1")
+    if options.chart and not (options.chart.lower().endswith(".svg") and Path(options.chart).parent.is_dir()):
+        parser.error(f"--chart is {options.chart}; it must be an .svg file in a folder that exists")
+    limit = options.max_gflop or (CPU_GFLOP if device.type == "cpu" else math.inf)
+    listed = NEARBY_WORKLOADS if options.nearby else WORKLOADS
+    eligible = [workload for workload in listed if workload.flops <= limit * 1e9]
+    chosen = set()
+    for pattern in " ".join(options.patterns).replace(",", " ").split() or ["*"]:
+        matches = {workload for workload in eligible if fnmatch.filter((workload.name, workload.group), pattern)}
+        if not matches:
+            names = ", ".join(workload.name for workload in eligible) or "none"
+            parser.error(f"{pattern} matches no workload or group of up to {limit:g} GFLOP; those are: {names}")
+        chosen |= matches
+    return device, [workload for workload in eligible if workload in chosen], options.rounds
+
+
+def _run_all(device: torch.device, workloads: list[Workload], rounds: int) -> list[report.Outcome]:
+    torch.manual_seed(0)
+    outcomes = []
+    with measure.own_stream(device), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # SDPA explains each refusal at length.
+        stopwatch = measure.Stopwatch(device)
+        for workload in workloads:
+            try:
+                outcomes.append(_run(workload, device, stopwatch, rounds))
+            except torch.OutOfMemoryError:  # A small card still reports the other shapes.
+                outcomes.append(report.Outcome(workload, left_out={"skipped": "out of memory"}))
+            print(report.section(outcomes[-1]), end="\n\n", flush=True)
+        print(_host_times(device, stopwatch, rounds), end="\n\n")
+    return outcomes
+
+
+def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    device, workloads, rounds = _choose(parser, options)
+    print(report.heading(device, rounds), end="\n\n", flush=True)
+    try:
+        outcomes = _run_all(device, workloads, rounds)
+    except RuntimeError as error:  # Such as a torch that has no kernels for the GPU.
+        sys.exit(f"{device} failed: {error}\n{DOCTOR}")
+    ratios = report.ratios_by_group(outcomes)
+    print(report.summary(ratios))
+    if options.chart:
+        drawing = chart.draw(ratios, report.describe(device), report.versions(device))
+        try:
+            Path(options.chart).write_bytes(drawing.encode())
+        except OSError as error:
+            sys.exit(f"Cannot write {options.chart}: {error.strerror}")
+    if wrong := [x.workload.name for x in outcomes if _WRONG in (x.left_out.get(OURS), x.left_out.get(SHARED))]:
+        sys.exit(f"{OURS} gave a wrong result in: {', '.join(wrong)}")

@@ -1,0 +1,22 @@
+"""The `doctor` command. It never imports torch: whatever can crash or hang runs in a worker process."""
+
+import argparse
+import json
+
+
+def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="check that flash_attn_rocm is on, and right",
+        description="Describes this installation and checks its answers on each device. Exits with 1 on a problem.",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from flash_attn_rocm._cli.doctor import examine, text
+
+    report = examine.examine()
+    text.write(json.dumps(report, indent=2) if options.json else text.render(report))
+    return 0 if report["ok"] else 1

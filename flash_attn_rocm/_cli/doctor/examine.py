@@ -1,0 +1,143 @@
+"""Gathers the report, which is what `doctor --json` prints."""
+
+import contextlib
+import itertools
+import platform
+from typing import Any
+
+from flash_attn_rocm._cli.doctor import cases, fixes, installation, text
+from flash_attn_rocm._cli.doctor.worker import ProbeError, Worker
+from flash_attn_rocm._machine import advice, build_info
+
+Report = dict[str, Any]
+
+_BACKENDS = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "cudnn": "CUDNN_ATTENTION", "math": "MATH"}
+
+
+def examine() -> Report:
+    report: Report = {
+        "ok": False,
+        "versions": installation.versions() | dict.fromkeys(("torch", "hip", "cuda")),
+        "build": installation.build(),
+        "overrides": installation.overrides(),
+        "runtime_libraries": [],
+        "devices": [],
+        "problems": [],
+        "notes": [],
+    }
+    if damaged := report["build"]["damaged"]:
+        names = ", ".join(damaged[:3]) + (f" and {len(damaged) - 3} more" if len(damaged) > 3 else "")
+        _add_problem(report, f"Code objects are missing or damaged: {names}.", fixes.reinstall())
+    with contextlib.closing(Worker()) as worker, contextlib.closing(text.ProgressBar()) as progress:
+        progress.show("starting torch", 0, 1)
+        if _survey(report, worker):
+            for device in report["devices"]:
+                if _has_kernels(report, device):
+                    _run_cases(report, device, worker, progress)
+                if device["ok"] and device["device"] != "cpu":
+                    with contextlib.suppress(ProbeError):
+                        device["tuning"] = worker.call("tuning", device["device"])
+                progress.show(f"{device['device']}: PyTorch's attention", 1, 1)
+                _try_backends(report, device, worker)
+    report["notes"] = fixes.notes(_gpus(report))
+    report["ok"] = not report["problems"]
+    return report
+
+
+def _add_problem(report: Report, problem: str, fix: str) -> None:
+    report["problems"].append({"problem": problem, "fix": fix})
+
+
+def _survey(report: Report, worker: Worker) -> bool:
+    """Find the versions and the devices, and return whether there is anything to run."""
+    try:
+        report["versions"] |= worker.call("torch_versions")
+    except ProbeError as error:
+        _add_problem(report, f"torch cannot be imported: {error}", advice.for_failed_torch(str(error)))
+        return False
+
+    gpus, rocm_torch = [], bool(report["versions"]["hip"])
+    try:
+        gpus = worker.call("devices")
+    except ProbeError as error:
+        fix = advice.for_blocked_file(str(error)) or fixes.for_unseen_gpu(rocm_torch)
+        _add_problem(report, f"torch cannot list the GPUs: {error}", fix)
+    else:
+        if not gpus and (rocm_torch or installation.has_amd_gpu()):
+            cause = "is a ROCm build, but sees no GPU" if rocm_torch else "is not a ROCm build, so it sees no AMD GPU"
+            _add_problem(report, f"torch {report['versions']['torch']} {cause}.", fixes.for_unseen_gpu(rocm_torch))
+    with contextlib.suppress(ProbeError):
+        report["runtime_libraries"] = worker.call("runtime_libraries")
+    for device in (*gpus, {"device": "cpu", "name": platform.machine(), "target": "cpu", "multiprocessors": None}):
+        report["devices"].append(device | {"ok": False, "cases": [], "sdpa": {}, "tuning": None})
+
+    try:
+        worker.call("load_extension")
+    except ProbeError as error:
+        _add_problem(report, f"The import failed: {error}", fixes.for_extension(str(error)))
+        return False
+    return True
+
+
+def _gpu(device: Report) -> advice.Gpu:
+    return advice.Gpu._make(device[field] for field in advice.Gpu._fields)
+
+
+def _gpus(report: Report) -> list[advice.Gpu]:
+    return [_gpu(device) for device in report["devices"] if device["device"] != "cpu"]
+
+
+def _describe(device: Report) -> str:
+    return f"{device['device']} ({device['name']}, {device['target']})"
+
+
+def _has_kernels(report: Report, device: Report) -> bool:
+    target = device["target"]
+    if target == "cpu":
+        return True
+    if fix := advice.for_zluda(_gpu(device)):
+        _add_problem(report, f"{_describe(device)} runs under ZLUDA.", fix)
+    elif report["build"]["code_objects"].get(target):
+        return True
+    elif build_info.is_supported(target):
+        _add_problem(report, f"This installation has no kernels for {_describe(device)}.", fixes.reinstall(target))
+    else:
+        _add_problem(report, f"{_describe(device)} is not supported.", fixes.for_unsupported_gpu(_gpus(report)))
+    return False
+
+
+def _run_cases(report: Report, device: Report, worker: Worker, progress: text.ProgressBar) -> None:
+    """A wrong answer lets the run go on. An error ends it, since a GPU that has hung once would hang again."""
+    plan, failures = list(itertools.product(cases.DTYPES, cases.CASES)), []
+    for done, (dtype, case) in enumerate(plan):
+        label = f"{case.name} ({dtype}, head size {case.head_size})"
+        progress.show(f"{device['device']}: {label}", done, len(plan))
+        entry = {"name": case.name, "dtype": dtype, "head_size": case.head_size, "ok": False}
+        device["cases"].append(entry | {"error": None, "limit": None, "kernels": []})
+        try:
+            result = worker.call("conformance", device["device"], dtype, case)
+        except ProbeError as error:
+            failures.append(f"{label}: {error}")
+            break
+        size, limit = result["error"], result["limit"]
+        device["cases"][-1] |= result | {"ok": size is not None and size <= limit}
+        if size is None:
+            failures.append(f"{label}: the result is not finite")
+        elif size > limit:
+            failures.append(f"{label}: error {size:.3g}, limit {limit:.3g}")
+    device["ok"] = not failures
+    if failures:
+        message = "\n".join([f"{_describe(device)} failed the conformance run.", *failures])
+        _add_problem(report, message, fixes.for_failure(device["device"], device["target"], message, _gpus(report)))
+
+
+def _try_backends(report: Report, device: Report, worker: Worker) -> None:
+    """For information: PyTorch's troubles are not problems of ours."""
+    absent = ("efficient", "cudnn") if device["device"] == "cpu" else ("cudnn",) if report["versions"]["hip"] else ()
+    for name, backend in _BACKENDS.items():
+        if name not in absent:
+            try:
+                state = "launches" if worker.call("sdpa_backend", device["device"], backend) else "unavailable"
+            except ProbeError as error:
+                state = f"fails: {str(error).splitlines()[0][:120]}"
+            device["sdpa"][name] = state

@@ -1,0 +1,154 @@
+"""Checks and times the candidates for one class, and names the winners."""
+
+import collections
+import functools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+import flash_attn_rocm
+from flash_attn_rocm._cli.bench import measure
+from flash_attn_rocm._cli.bench.checks import GradientCheck, OutputCheck
+from flash_attn_rocm._cli.bench.workloads import Workload
+from flash_attn_rocm._passes.availability import is_out_of_memory
+from flash_attn_rocm._passes.backward import run_both_passes
+from flash_attn_rocm._passes.forward import forward
+from flash_attn_rocm._selection import choices, classes, self_check, store
+from flash_attn_rocm.integrations import torch_backends
+
+SDPA = -1  # The other candidates are the tilings.
+_ROUNDS = 15
+# How far ahead a challenger must be on average. SDPA's is wider, since its layouts and masks vary more.
+_TILING_MARGIN, _SDPA_MARGIN = 1.03, 1.05
+
+
+def workload_for(tuned: classes.Class, sample: classes.Sample, multiprocessors: int) -> Workload:
+    kind, queries, heads = tuned.kind, sample.queries, sample.heads
+    if not heads:
+        rows = sample.fill * multiprocessors
+        if not kind.causal:  # On a very small GPU, one head would be too much.
+            queries = min(queries, max(rows, kind.least_queries))
+        heads = sample.group * max(1, round(rows / queries / sample.group))
+    return Workload(
+        *(tuned.name, kind.name, 1, heads, heads // sample.group, queries, sample.keys, tuned.head_size, tuned.dtype),
+        causal=kind.causal,
+        mask=kind.mask,
+        backward=kind.training,
+    )
+
+
+class _Problem:
+    """One timed shape on the device. In training a call is both passes, and its results are the gradients."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.inputs, self.mask, self.causal = workload.inputs(device), workload.attn_mask(device), workload.causal
+        self._out_gradient = torch.randn_like(self.inputs[0]) if workload.backward else None
+        self.accepts: Callable[..., bool]
+        if self._out_gradient is None:
+            self.accepts = OutputCheck(self.inputs, self.causal, self.mask)
+        else:
+            self.accepts = GradientCheck(workload, self.inputs, self._out_gradient)
+            for tensor in self.inputs:
+                tensor.requires_grad_()
+
+    def run(self, by_sdpa: bool) -> Sequence[torch.Tensor]:
+        if by_sdpa:
+            out = torch_backends.attend(*self.inputs, self.mask, self.causal)
+        else:
+            out = flash_attn_rocm.flash_attn_func(*self.inputs, causal=self.causal, attn_mask=self.mask)
+        return (out,) if self._out_gradient is None else torch.autograd.grad(out, self.inputs, self._out_gradient)
+
+
+class Contest:
+    """Our candidates run as a user's call would once they had won: by flash_attn_func, from this process's choices."""
+
+    def __init__(self, tuned: classes.Class, index: int, stopwatch: measure.Stopwatch) -> None:
+        self._class, self._index, self._stopwatch = tuned, index, stopwatch
+        self._tuning = choices.on_gpu(index)
+        size, kind = tuned.head_size, tuned.kind
+        self._backend = torch_backends.backend_for(
+            index, torch_backends.Kind(tuned.dtype, size, size, bool(kind.mask), kind.causal, False, kind.training)
+        )
+        candidates = [*range(store.TILINGS), *([SDPA] if self._backend else [])]
+        self._seconds: dict[int, list[float]] = {candidate: [] for candidate in candidates}  # Of those still in.
+        self.faults: dict[int, str] = {}
+
+    def run(self) -> store.Choice | None:
+        """Return None if none of our kernels is right. A lack of memory is raised, since it says nothing of them."""
+        name, choice = self._class.name, None
+        try:
+            for sample in self._class.kind.samples:
+                self._time(workload_for(self._class, sample, self._tuning.multiprocessors))
+            choice = decide(self._seconds, self._backend, SDPA in self.faults)
+        finally:
+            self._tuning.tilings[name] = choice.tiling if choice else 0  # A training class runs the forward winners.
+        return choice
+
+    def _time(self, workload: Workload) -> None:
+        problem = _Problem(workload, torch.device("cuda", self._index))
+        if SDPA in self._seconds and not torch_backends.fused_backend(*problem.inputs, problem.mask, problem.causal):
+            del self._seconds[SDPA]
+        seen = []
+        for candidate in list(self._seconds):
+            kernels = self._verify(candidate, problem)
+            if kernels is None or kernels in seen:  # A kernel that lacks a tiling runs the default.
+                del self._seconds[candidate]
+            seen.append(kernels)
+        calls = [functools.partial(self._call, candidate, problem) for candidate in self._seconds]
+        timers = [self._stopwatch.eager_timer(call) for call in calls]
+        medians = self._stopwatch.median_seconds(timers, _ROUNDS if len(timers) > 1 else 1)
+        for seconds, median in zip(self._seconds.values(), medians, strict=True):
+            seconds.append(median)
+
+    def _call(self, candidate: int, problem: _Problem) -> Sequence[torch.Tensor]:
+        self._tuning.tilings[self._class.name] = max(candidate, 0)
+        return problem.run(by_sdpa=candidate == SDPA)
+
+    def _verify(self, candidate: int, problem: _Problem) -> set[str] | None:
+        """Return our kernels that the candidate ran, or note its fault and return None."""
+        before = collections.Counter(flash_attn_rocm.kernel_calls())
+        try:
+            if candidate > 0:  # The call would hide a failure, and run the default.
+                run, suite = (run_both_passes, "backward") if self._class.kind.training else (forward, "forward")
+                sizes = (self._class.head_size,) * 2
+                self_check.guard(run, self._index, self._class.dtype, *sizes, suite=suite, tiling=candidate)
+            results = self._call(candidate, problem)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            self.faults[candidate] = choices.in_brief(error)
+            return None
+        is_right = problem.accepts(*results)
+        for result in results:
+            result.fill_(math.nan)  # The next candidate gets this memory, and must not find the answer there.
+        if not is_right:
+            self.faults[candidate] = "wrong result"
+            return None
+        return set(collections.Counter(flash_attn_rocm.kernel_calls()) - before)
+
+
+def decide(seconds: dict[int, list[float]], backend: str | None, sdpa_is_faulty: bool) -> store.Choice | None:
+    """`seconds` has each sound candidate's time on each sample. One that is not positive says nothing."""
+    timed = {candidate: times for candidate, times in seconds.items() if all(time > 0 for time in times)}
+    if 0 in seconds and 0 not in timed:
+        return store.Choice(torch=str(torch.__version__))
+    seconds = timed
+
+    def lead(first: int, second: int) -> float:
+        return statistics.geometric_mean(b / a for a, b in zip(seconds[first], seconds[second], strict=True))
+
+    def beats(first: int, second: int, margin: float) -> bool:
+        never_behind = all(a <= b for a, b in zip(seconds[first], seconds[second], strict=True))
+        return never_behind and lead(first, second) >= margin
+
+    tilings = [x for x in seconds if x != SDPA and (x == 0 or 0 not in seconds or beats(x, 0, _TILING_MARGIN))]
+    if not tilings:
+        return None
+    best = min(tilings, key=lambda tiling: statistics.geometric_mean(seconds[tiling]))
+    choice = store.Choice(best, round(lead(best, 0), 3) if 0 in seconds else None, torch=str(torch.__version__))
+    if SDPA not in seconds:
+        return choice._replace(winner=store.OURS if sdpa_is_faulty else None)
+    winner = backend if beats(SDPA, best, _SDPA_MARGIN) else store.OURS if beats(best, SDPA, _SDPA_MARGIN) else None
+    return choice._replace(winner=winner, sdpa_ratio=round(lead(best, SDPA), 3))

@@ -1,0 +1,1 @@
+"""The C extension, and what it takes."""

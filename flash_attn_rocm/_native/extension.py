@@ -1,0 +1,58 @@
+"""Loads torch, then the C extension. Every failure is an ImportError, the only one that ComfyUI survives."""
+
+import itertools
+import os
+import struct
+import sys
+from pathlib import Path
+
+from flash_attn_rocm._machine import PACKAGE, advice, build_info, checkout
+
+
+def _refuse_truncated(module: Path) -> None:
+    """Linux would map a module that a full disk cut short, and then kill the process. Windows refuses it itself."""
+    with module.open("rb") as file:
+        sections_offset, section_bytes, sections = struct.unpack("<40xQ10xHH", file.read(62))
+    if module.stat().st_size < sections_offset + section_bytes * sections:
+        raise OSError(f"{module} is cut short")
+
+
+if checkout.is_unbuilt():
+    raise ImportError(
+        f"flash_attn_rocm was imported from its source folder, {checkout.SOURCE_FOLDER}, and is neither built there "
+        'nor installed for this Python. In that folder, run "python -m pip install ." (add -e to work on the source).'
+    )
+
+try:
+    import torch
+except Exception as error:
+    _cure = advice.for_failed_torch(str(error))
+    raise ImportError(
+        f"flash_attn_rocm needs PyTorch 2.7 or later, and importing it failed: {error}. {_cure}"
+    ) from error
+
+try:
+    for _module in PACKAGE.glob("_C.*so"):
+        _refuse_truncated(_module)
+    import flash_attn_rocm._C as native  # noqa: N811
+
+    native.register_ops()
+except Exception as error:
+    _cure = advice.for_blocked_file(str(error)) or build_info.describe()
+    raise ImportError(
+        f"flash_attn_rocm cannot load its extension under torch {torch.__version__}: {error}. {_cure}"
+    ) from error
+
+if sys.platform != "win32":  # A fork leaves the threads of torch's pool behind, and GNU OpenMP would wait for them.
+    os.register_at_fork(after_in_child=native.leave_torch_threads)
+
+__all__ = ["kernel_calls", "native"]
+
+
+def kernel_calls() -> dict[str, int]:
+    """Return how often each kernel has been called in this process, by names like `gfx1100/forward_plain_fp16_d128`.
+
+    A captured graph counts once, at capture.
+    """
+    loaded = filter(None, itertools.takewhile(bool, map(native.kernel_calls, itertools.count())))
+    return {name: calls for name, calls in loaded if calls}

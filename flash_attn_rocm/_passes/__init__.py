@@ -1,0 +1,1 @@
+"""The forward, backward and append passes, as eager calls, autograd and tracers see them."""

@@ -1,0 +1,174 @@
+"""The tiny problems of the check on first use. Each suite reaches a set of kernels that calls need together."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from flash_attn_rocm._native.options import Extras, NewTokens, Scoring
+
+_SCORE_DEVIATION = 3.0  # A few keys dominate each row, which keeps outputs large and rows unlike each other.
+_PAGE_SIZE = 16
+
+Results = Iterator[tuple[str, torch.Tensor]]  # Each with a name for the report.
+
+
+class Site(NamedTuple):
+    """Where a suite runs. Its values are always the same ones of `dtype`, but are held as `stored`."""
+
+    device: torch.device
+    dtype: torch.dtype
+    stored: torch.dtype
+    head_size: int
+    value_head_size: int
+
+    def place(self, value: Any) -> Any:
+        """The device only copies, so no kernel of torch's has to load or to work there."""
+        return value.contiguous().to(self.device) if isinstance(value, torch.Tensor) else value
+
+
+class Probe(NamedTuple):
+    """A problem with ragged edges, named for the kernel that the planner gives it."""
+
+    name: str
+    queries: int
+    keys: int
+    batch: int = 1
+    heads: int = 2
+    key_heads: int = 1
+    causal: bool = False
+    key_mask: bool = False
+    every_option: bool = False  # A bias, ALiBi, a softcap and a window.
+    dropout: bool = False
+    packed: bool = False  # The tokens are two sequences.
+    cached: bool = False  # Each entry has a length of its own.
+    paged: bool = False
+    splits: int = 0
+
+
+# All but those that decode have more rows (queries times heads per key head) than any decode tile, which holds up to
+# 128. Those have enough keys that a code object without a decode kernel splits too.
+PROBES = (
+    Probe("plain", 75, 203, causal=True),
+    Probe("key mask", 67, 139, batch=2, key_mask=True),
+    Probe("general", 67, 107, heads=4, key_heads=2, causal=True, every_option=True),
+    Probe("decode and merge", 2, 1031, heads=3),
+)
+SEQUENCE_PROBES = (
+    Probe("packed", 99, 139, causal=True, packed=True),
+    Probe("dropout", 67, 75, dropout=True),
+    Probe("cache", 2, 267, batch=2, cached=True),
+)
+PAGED_PROBES = (
+    Probe("paged", 67, 9 * _PAGE_SIZE, causal=True, cached=True, paged=True),
+    Probe("paged decode and merge", 2, 65 * _PAGE_SIZE, heads=3, cached=True, paged=True),
+)
+# On Hopper the probes that decode run in one cluster each. These reach its merge kernel, and the shared loop.
+HOPPER_PROBES = (
+    Probe("long decode and merge", 1, 8209),
+    Probe("masked decode and merge", 2, 1031, heads=3, key_mask=True),
+)
+HOPPER_PAGED_PROBES = (
+    Probe("long paged decode and merge", 1, 515 * _PAGE_SIZE, cached=True, paged=True),
+    Probe("split paged decode", 2, 65 * _PAGE_SIZE, cached=True, paged=True, splits=3),
+)
+BACKWARD_PROBES = (
+    Probe("plain backward", 99, 139, causal=True, packed=True),
+    Probe("general backward", 67, 107, heads=4, key_heads=2, causal=True, every_option=True, dropout=True),
+    Probe("split backward and merge", 139, 37, splits=2),
+    Probe("split backward with dropout", 139, 21, dropout=True, splits=2),
+)
+APPEND_PROBES = (
+    Probe("append", 3, 21, batch=2, causal=True, cached=True),
+    Probe("paged append", 3, 2 * _PAGE_SIZE, batch=2, heads=4, key_heads=2, cached=True, paged=True),
+)
+
+
+def _noise(site: Site, *shape: int, step: int) -> torch.Tensor:
+    """Rows are windows, `step` apart, on one short sequence: drawing every element would take most of the time."""
+    pool = torch.empty(step * (math.prod(shape[:-1]) - 1) + shape[-1], dtype=torch.float32, device="cpu")
+    pool.uniform_(-1, 1, generator=torch.Generator("cpu").manual_seed(step))
+    return pool.to(site.dtype).to(site.stored).unfold(0, shape[-1], step).view(shape)
+
+
+def _integers(*values: Any, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu")
+
+
+def _scoring(probe: Probe, site: Site) -> Scoring:
+    scale = 3 * _SCORE_DEVIATION / math.sqrt(site.head_size)  # A product of two inputs has a deviation of 1/3.
+    if not probe.every_option:
+        mask = _noise(site, probe.batch, 1, 1, probe.keys, step=probe.keys) > -0.5 if probe.key_mask else None
+        return Scoring(None, mask, scale, 0.0, probe.causal, -1, -1)
+    bias = 2 * _noise(site, probe.heads, probe.queries, probe.keys, step=11)
+    bias[:, 5] = -math.inf  # A query that sees no key.
+    return Scoring(_noise(site, probe.heads, step=1).float().abs() / 8, bias, scale, 20.0, probe.causal, 90, -1)
+
+
+def _extras(probe: Probe) -> Extras:
+    extras = Extras(0.2, _integers(2**61 + 5, 2**40, dtype=torch.int64)) if probe.dropout else Extras()
+    extras = extras._replace(splits=probe.splits)
+    if probe.packed:
+        extras = extras._replace(query_offsets=_integers(0, 20, probe.queries), most_queries=probe.queries - 20)
+        return extras._replace(key_offsets=_integers(0, 37, probe.keys), most_keys=probe.keys - 37)
+    if probe.cached:
+        extras = extras._replace(key_lengths=_integers(*(probe.keys - 5 - 13 * i for i in range(probe.batch))))
+    if probe.paged:
+        backwards = range(probe.batch * probe.keys // _PAGE_SIZE)[::-1]
+        return extras._replace(block_table=_integers(*backwards).view(probe.batch, -1))
+    if probe.cached:
+        return extras._replace(key_starts=_integers(probe.keys // 3, 0), key_batches=_integers(1, 0))
+    return extras
+
+
+def _problem(probe: Probe, site: Site) -> tuple[list[torch.Tensor], Scoring, Extras]:
+    """Return q, k and v, and the rest, on the site's device."""
+    tokens = (probe.batch * probe.keys // _PAGE_SIZE, _PAGE_SIZE) if probe.paged else (probe.batch, probe.keys)
+    q = _noise(site, probe.batch, probe.queries, probe.heads, site.head_size, step=3)
+    k = _noise(site, *tokens, probe.key_heads, site.head_size, step=5)
+    v = _noise(site, *tokens, probe.key_heads, site.value_head_size, step=7)
+    scoring, extras = (map(site.place, group) for group in (_scoring(probe, site), _extras(probe)))
+    return [site.place(x) for x in (q, k, v)], Scoring._make(scoring), Extras._make(extras)
+
+
+def _forward_results(forward: Callable[..., Any], probe: Probe, site: Site) -> Results:
+    """`forward` is as _forward.forward."""
+    tensors, scoring, extras = _problem(probe, site)
+    more = {} if probe in PROBES + HOPPER_PROBES else {"extras": extras}
+    return zip(("output", "LSE"), forward(*tensors, *scoring, return_lse=True, uncounted=True, **more), strict=True)
+
+
+def _backward_results(differentiate: Callable[..., Any], probe: Probe, site: Site) -> Results:
+    """`differentiate` is as _backward.run_both_passes."""
+    tensors, scoring, extras = _problem(probe, site)
+    out_gradient = site.place(_noise(site, probe.batch, probe.queries, probe.heads, site.value_head_size, step=13))
+    return zip(("dq", "dk", "dv"), differentiate(*tensors, scoring, extras, out_gradient), strict=True)
+
+
+def _append_results(append: Callable[..., Any], probe: Probe, site: Site) -> Results:
+    """`append` is as _append.append."""
+    (q, k_cache, v_cache), scoring, extras = _problem(probe, site)
+    tokens = (probe.batch, probe.queries, probe.key_heads)
+    new = [_noise(site, *tokens, size, step=step) for size, step in ((site.head_size, 17), (site.value_head_size, 19))]
+    tables = [_noise(site, probe.keys, site.head_size // 4, step=step) / 2 for step in (23, 29)]
+    new_tokens = NewTokens._make([*map(site.place, new + tables), probe.paged])
+    q = append(q, k_cache, v_cache, scoring, extras._replace(appended_keys=probe.queries), new_tokens, uncounted=True)
+    return zip(("q", "k_cache", "v_cache"), (q, k_cache, v_cache), strict=True)
+
+
+class Suite(NamedTuple):
+    probes: tuple[Probe, ...]
+    results: Callable[[Callable[..., Any], Probe, Site], Results]
+    is_relative: bool = False  # Results do not lie within [-1, 1], so errors count relative to the largest.
+    more_on_hopper: tuple[Probe, ...] = ()
+
+
+SUITES = {
+    "forward": Suite(PROBES, _forward_results, more_on_hopper=HOPPER_PROBES),
+    # The same kernels, and the parts that Extras reach.
+    "sequences": Suite(PROBES + SEQUENCE_PROBES, _forward_results, more_on_hopper=HOPPER_PROBES),
+    "paged": Suite(PAGED_PROBES, _forward_results, more_on_hopper=HOPPER_PAGED_PROBES),
+    "backward": Suite(BACKWARD_PROBES, _backward_results, is_relative=True),
+    "append": Suite(APPEND_PROBES, _append_results),
+}

@@ -1,0 +1,1 @@
+"""What we ask of torch beyond its public API."""

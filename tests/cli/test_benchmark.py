@@ -1,0 +1,226 @@
+"""The benchmark's checks and report, on shapes too small to say anything about speed."""
+
+import itertools
+import re
+import sys
+from unittest import mock
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import flash_attn_rocm
+from flash_attn_rocm.__main__ import main
+from flash_attn_rocm._cli.bench import chart, measure
+from flash_attn_rocm._cli.bench import run as benchmark
+from flash_attn_rocm._cli.bench.contenders import OURS, SHARED
+from flash_attn_rocm._cli.bench.report import FASTEST, Outcome, Result, ratios_by_group
+from flash_attn_rocm._cli.bench.workloads import WORKLOADS, Workload
+from flash_attn_rocm._machine import gpus
+from flash_attn_rocm._machine.advice import Gpu
+
+TINY = (
+    Workload("tiny-causal", "causal", 2, 4, 2, 70, 70, 40, torch.bfloat16, causal=True),
+    Workload("tiny-decode", "decode", 1, 4, 4, 1, 90, 64, torch.float16),
+    Workload("tiny-padding", "masked", 1, 2, 2, 30, 90, 64, torch.float16, mask="padding"),
+    Workload("tiny-bias", "masked", 1, 2, 2, 30, 90, 64, torch.float32, mask="bias"),
+)
+BEYOND_FORWARD = (
+    Workload("tiny-backward", "backward", 2, 4, 2, 150, 150, 40, torch.bfloat16, causal=True, backward=True),
+    Workload("tiny-varlen", "varlen", 2, 4, 2, 50, 50, 32, torch.float16, causal=True, lengths=(7, 70, 23)),
+    Workload("tiny-paged", "paged", 2, 4, 2, 1, 96, 32, torch.bfloat16, page_size=16),
+)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        assert main(["bench", "--device", "CPU", "--rounds", "1", *arguments]) == 0
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(benchmark, "WORKLOADS", TINY)
+    return run
+
+
+def test_the_report(run):
+    report = run()
+    assert report.count("- our kernels: cpu/") == len(TINY)
+    assert len(re.findall(r"\| flash_attn_rocm +\| +[\d.]+ \| +[\d.]+ \|", report)) == len(TINY)
+    assert re.search(rf"\| all forward .*\| +[\d.]+ \([\d.]+, {len(TINY)}\) \|", report)
+    assert re.search(r"Host time of one eager call: [\d.]+ us, which is [\d.]+ times SDPA's [\d.]+ us", report)
+    tables = [block.splitlines() for block in report.split("\n\n") if block.startswith("|")]
+    assert len(tables) == len(TINY) + 1
+    for lines in tables:
+        assert re.fullmatch(r"(\| -+:? )+\|", lines[1])
+        assert len({line.count("|") for line in lines}) == 1
+
+
+def test_the_chart_shows_the_summary_and_the_hardware(run, tmp_path):
+    report = run("decode", "--chart", str(tmp_path / "chart.SVG"))
+    words = " | ".join(filter(str.strip, ElementTree.parse(tmp_path / "chart.SVG").getroot().itertext()))
+    assert report.splitlines()[0].removeprefix("## ") in words
+    assert "decode | " + re.search(r"\| decode +\| +([\d.]+) ", report)[1] in words
+    for name in ("chart.png", "nowhere/chart.svg"):
+        with pytest.raises(SystemExit, match="2"):
+            run("--chart", str(tmp_path / name))
+
+
+def test_each_loop_has_its_own_ratios():
+    seconds = {OURS: 1, "ours-no-mask": 0.5, SHARED: 2, "ours-no-mask-shared-loop": 3, "sdpa-a": 8, "sdpa-b": 4}
+    outcome = Outcome(TINY[2], {name: Result(value, 0) for name, value in seconds.items()})
+    ratios = ratios_by_group([outcome])
+    assert ratios["masked"] == {"ours-no-mask": [0.5], "sdpa-a": [8], "sdpa-b": [4], FASTEST: [4]}
+    assert ratios["masked, shared loop"] == {"ours-no-mask": [1.5], "sdpa-a": [4], "sdpa-b": [2], FASTEST: [2]}
+
+
+def test_a_bar_runs_from_one_to_its_ratio():
+    ratios = {"a": {"sdpa-flash": [2.0, 8.0], "sdpa-cudnn": [0.5]}, "b": {"ours-dense": [1.0]}}
+    *_, faster, slower = ElementTree.fromstring(chart.draw(ratios, "<R&D>", "1.0")).findall("{*}rect")
+    (one, two_octaves), (half, one_octave) = ([float(bar.get(x)) for x in ("x", "width")] for bar in (faster, slower))
+    assert (half + one_octave, 2 * one_octave) == (one, two_octaves)
+
+
+def test_choosing_workloads(run):
+    assert re.findall(r"^### (tiny-\w+)", run("*-BIAS,decode"), re.MULTILINE) == ["tiny-decode", "tiny-bias"]
+    with pytest.raises(SystemExit, match="2"):
+        run("no-such-shape")
+
+
+def test_nearby_shapes_take_the_place_of_the_list(run, monkeypatch):
+    monkeypatch.setattr(benchmark, "NEARBY_WORKLOADS", BEYOND_FORWARD)
+    assert re.findall(r"^### (tiny-\w+)", run("--nearby", "*d*"), re.MULTILINE) == ["tiny-backward", "tiny-paged"]
+
+
+def test_backward_packed_and_paged_calls_stand_beside_their_rivals(run, monkeypatch):
+    monkeypatch.setattr(benchmark, "WORKLOADS", BEYOND_FORWARD)
+    _, *sections, summary = run().split("### ")
+    assert [re.findall(r"^\| ([\w-]+) +\| +\d", section, re.MULTILINE) for section in sections] == [
+        ["flash_attn_rocm", "sdpa-flash", "sdpa-math"],
+        ["flash_attn_rocm", "ours-dense"],
+        ["flash_attn_rocm", "ours-contiguous", "ours-unpaged-cache"],
+    ]
+    assert "cpu/backward" in sections[0]
+    assert re.search(r"\| backward +\| +[\d.]+ \(", summary)
+
+
+def test_packed_workloads_match_their_dense_batches():
+    for workload in (workload for workload in WORKLOADS if workload.group == "varlen"):
+        assert sum(workload.lengths) == workload.batch * workload.queries
+        assert workload.flops == pytest.approx(workload.as_dense().flops, rel=0.01)
+        assert max(workload.lengths) > 10 * min(workload.lengths)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        ("flash_attn_func", "tiny-causal"),
+        ("flash_attn_varlen_func", "tiny-varlen"),
+        ("flash_attn_with_kvcache", "tiny-paged"),
+    ],
+)
+def test_a_wrong_result_is_never_timed(run, monkeypatch, capsys, function, name):
+    real = getattr(flash_attn_rocm, function)
+    monkeypatch.setattr(benchmark, "WORKLOADS", TINY + BEYOND_FORWARD)
+    monkeypatch.setattr(flash_attn_rocm, function, lambda *inputs, **options: real(*inputs, **options) * 1.05)
+    with pytest.raises(SystemExit, match=f"flash_attn_rocm gave a wrong result in: {name}"):
+        run(name)
+    assert "| flash_attn_rocm" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("spoiled", range(3), ids=["dq", "dk", "dv"])
+def test_one_wrong_row_of_a_gradient_is_found(run, monkeypatch, spoiled):
+    real = flash_attn_rocm.flash_attn_func
+
+    def attention(*inputs, **options):
+        inputs[spoiled].register_hook(lambda gradient: gradient.index_fill(1, torch.tensor([100]), 0))
+        return real(*inputs, **options)
+
+    monkeypatch.setattr(benchmark, "WORKLOADS", BEYOND_FORWARD)
+    monkeypatch.setattr(flash_attn_rocm, "flash_attn_func", attention)
+    with pytest.raises(SystemExit, match="wrong result in: tiny-backward"):
+        run("backward")
+
+
+def test_a_rival_that_fails_is_left_out(run, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", mock.Mock(side_effect=OSError("broken")))
+    assert re.search(r"\| flash_attn_rocm .*- sdpa-flash: broken", run("causal"), re.DOTALL)
+
+
+def test_a_failure_of_ours_ends_the_run_with_its_whole_message(run, monkeypatch):
+    monkeypatch.setattr(flash_attn_rocm, "flash_attn_func", mock.Mock(side_effect=RuntimeError("no kernels\nRun pip")))
+    with pytest.raises(SystemExit, match="no kernels\nRun pip"):
+        run()
+
+
+def test_a_shape_that_does_not_fit_is_skipped(run, monkeypatch):
+    monkeypatch.setattr(Workload, "attn_mask", mock.Mock(side_effect=[torch.OutOfMemoryError, None]))
+    report = run("causal", "decode")
+    assert re.search("tiny-causal.*skipped: out of memory.*tiny-decode.*our kernels", report, re.DOTALL)
+
+
+def fake_gpu_timer(monkeypatch, system, call_seconds, host_seconds=0.0, flush_seconds=1.0, errors=(0.0,)):
+    """Return the timer of a call on a scripted GPU, whose readings are off by each of `errors` in turn."""
+    clock, errors = {"host": 0.0, "gpu": 0.0}, itertools.cycle(errors)  # The GPU's is when it will have done all.
+
+    def queue(seconds):
+        clock["gpu"] = max(clock.values()) + seconds
+        return clock["gpu"]
+
+    def launch():
+        clock["host"] += host_seconds
+        queue(call_seconds)
+
+    def event(**_):
+        made = mock.Mock(record=lambda: setattr(made, "time", queue(0.0)), query=lambda: made.time <= clock["host"])
+        made.synchronize = lambda: clock.update(host=made.time)
+        made.elapsed_time = lambda end: 1000 * (end.time - made.time + next(errors))
+        return made
+
+    monkeypatch.setattr(torch.cuda, "Event", event)
+    monkeypatch.setattr(measure, "sys", mock.Mock(platform=system))
+    return measure._gpu_timer(launch, mock.Mock(sum=lambda: queue(flush_seconds)))
+
+
+@pytest.mark.parametrize(("host_seconds", "measured"), [(0.5, 3.0), (11.5, 3.0), (100.0, 71.0)])
+def test_a_slow_host_does_not_count_as_gpu_time(monkeypatch, host_seconds, measured):
+    assert fake_gpu_timer(monkeypatch, "linux", 3.0, host_seconds)() == measured
+
+
+@pytest.mark.parametrize("errors", [(-1.78e-3,), (-1.78e-3, 0.0, 1e-3), (0.0, 0.0, -1.0)], ids=str)
+@pytest.mark.parametrize("seconds", [1e-5, 3e-4, 1.79e-3, 0.5])
+def test_windows_event_clock_gives_no_false_time(monkeypatch, seconds, errors):
+    timer = fake_gpu_timer(monkeypatch, "win32", seconds, host_seconds=2e-5, flush_seconds=5e-4, errors=errors)
+    for _ in range(10):
+        assert timer() == pytest.approx(seconds, rel=0.09)
+
+
+def test_a_reading_of_nothing_is_taken_again_and_a_dead_clock_is_an_error(monkeypatch):
+    assert fake_gpu_timer(monkeypatch, "linux", 1.0, errors=(-1.0, -3.0, 0.0))() == 1.0
+    with pytest.raises(RuntimeError, match="the GPU's clock is unusable"):
+        fake_gpu_timer(monkeypatch, "win32", 0.0)()
+
+
+@pytest.mark.parametrize(
+    ("typed", "chosen"),
+    [
+        (None, "cuda:1"),
+        ("cuda", "cuda:1"),
+        ("0", "cuda:0"),
+        ('"CUDA:2"', "cuda:2"),
+        ("\u202ahip:0 ", "cuda:0"),
+        ("'cpu'", "cpu"),
+        ("cuda:3", None),
+        ("radeon", None),
+    ],
+)
+def test_the_device_is_the_largest_gpu_or_the_one_named(monkeypatch, typed, chosen):
+    monkeypatch.setattr(gpus, "visible", lambda: [Gpu("", "", count) for count in (1, 48, 48)])
+    monkeypatch.setattr(benchmark.report, "heading", lambda device, _: sys.exit(str(device)))
+    with pytest.raises(SystemExit) as end:
+        main(["bench", *(["--device", typed] if typed else [])])
+    assert end.value.code == (chosen or 2)
+
+
+def test_a_pasted_path_for_the_chart(run, tmp_path):
+    run('"Decode"', "--chart", f'\u202a"{tmp_path / "my chart.svg"}"')
+    assert (tmp_path / "my chart.svg").is_file()

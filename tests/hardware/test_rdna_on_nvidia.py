@@ -1,0 +1,68 @@
+"""The RDNA kernel sources on an NVIDIA GPU, with a Radeon's plans: full sizes, and waves that really run at once."""
+
+import contextlib
+import sys
+
+import pytest
+import torch
+from support import c_api, c_api_cases
+from support.common import kernels_run
+from support.hip_runtime import Hip
+
+from build_tools.kernels import DTYPES, variants
+
+if sys.platform != "linux":
+    pytest.skip("needs Linux", allow_module_level=True)
+
+from simulator import build, on_nvidia, probes
+from simulator.on_nvidia import DEVICE, TARGETS, TorchMemory
+
+pytestmark = on_nvidia.needed
+
+CODE_OBJECTS = [
+    (target, source, dtype, size)
+    for target in TARGETS["fp16"]
+    for source, dtype, size in variants(target)
+    if target in TARGETS[dtype]
+]
+
+
+@pytest.fixture(scope="module")
+def devices(request):
+    selected = (item.callspec.params for item in request.session.items if item.function is test_every_kernel)
+    on_nvidia.build_at_once([params[name] for name in ("target", "source", "dtype", "size")] for params in selected)
+    with contextlib.ExitStack() as stack:
+        yield {target: stack.enter_context(on_nvidia.open_target(target)) for target in TARGETS["fp16"]}
+
+
+def run_and_check(devices, case, dtype, targets):
+    for target in targets:
+        try:
+            first = c_api_cases.run_and_check(devices[target], TorchMemory(), case, dtype)
+        except AssertionError as error:
+            raise AssertionError(f"{target}: {error}") from error
+        second = c_api_cases.run(devices[target], TorchMemory(), case, dtype)
+        assert c_api_cases.same_bits(first, second), f"{target}: a second run differs"
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("family", ["rdna3", "rdna4"])
+def test_wmma_follows_amds_tables(family, dtype):
+    registers, expected = (x.to(DEVICE) for x in probes.matrix_registers(family, c_api.DTYPE_NAMED[dtype]))
+    torch.cuda.synchronize()
+    probes.run(Hip(build.hip_on_cuda()), on_nvidia.machine(), "gfx1100", f"{family}_{dtype}", registers.data_ptr(), 32)
+    assert torch.equal(registers, expected)
+
+
+@pytest.mark.parametrize(("target", "source", "dtype", "size"), CODE_OBJECTS)
+def test_every_kernel(devices, target, source, dtype, size):
+    with kernels_run() as ran:
+        for case in c_api_cases.every_kernel(source, size):
+            run_and_check(devices, case, dtype, [target])
+    assert c_api_cases.of_source(ran, source) == devices[target].kernels_in(source, dtype, size)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("case", [*c_api_cases.FULL, *c_api_cases.MEDIUM, *c_api_cases.OTHER_SMALL], ids=str)
+def test_accuracy(devices, case, dtype):
+    run_and_check(devices, case, dtype, TARGETS[dtype])

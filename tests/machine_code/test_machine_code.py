@@ -1,0 +1,162 @@
+"""The AMD machine code, as the pinned compiler makes it."""
+
+import functools
+import re
+import subprocess
+
+import compiler_faults
+import pytest
+from support.c_api_cases import DEFAULT_TILING_SOURCES
+from support.cases import PADDED_HEAD_SIZES
+from support.ci import IN_CI, LONG
+from support.common import c_compiler
+
+from build_tools import ROOT, report, seal, twins
+from build_tools.hot_loop import hot_loop
+from build_tools.kernels import build_code_objects, head_sizes, split_tiling
+from build_tools.machine_code import read_kernels
+
+# A whole target takes over a minute, so most are sampled. CI reads all that the limits name on one target per family.
+UP_TO_128 = (32, 40, 48, 64, 80, 96, 128)
+HEAD_SIZES = dict.fromkeys(("gfx1030", "gfx1100", "gfx1201"), UP_TO_128 if IN_CI else (128,)) | {"gfx942": (128,)}
+# Only a long run reads their alternative tilings.
+FURTHER_TARGETS = ("gfx1010", "gfx1151", "gfx900", "gfx906", "gfx90a", "gfx950")
+if IN_CI:
+    HEAD_SIZES["gfx1100"] = None
+    HEAD_SIZES |= dict.fromkeys(FURTHER_TARGETS, (128,))
+QUICK_SOURCES = ("forward", "backward", "vector", "vector_t1", "vector_backward")
+KINDS = {} if IN_CI else {"sources": QUICK_SOURCES, "dtypes": ["fp16"]}
+SMALL_REGISTER_FILE = 1024  # VGPRs per lane in one SIMD of gfx1102, allocated 16 at a time.
+SIMDS_PER_WORKGROUP = 4
+
+
+@functools.cache
+def kernel_named(target, name):
+    source, *_, dtype, size = name.split("_")
+    items = build_code_objects([target], sources=[source], dtypes=[dtype], sizes=[int(size[1:])])
+    (kernel,) = (kernel for item in items for kernel in read_kernels(item) if kernel.name == name)
+    return kernel
+
+
+@pytest.fixture(scope="module")
+def host_argument_bytes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("argument")
+    kinds = ("forward", "backward", "append")
+    lines = "".join(f'printf("%zu ", sizeof(far_{kind}_kernel_args));' for kind in kinds)
+    (folder / "size.c").write_text(f'#include <stdio.h>\n#include "forward_args.h"\nint main(void) {{ {lines} }}\n')
+    subprocess.run([*c_compiler(), f"-I{ROOT / 'kernels'}", "size.c", "-o", "size.exe"], cwd=folder, check=True)
+    sizes = dict(zip(kinds, map(int, subprocess.check_output([folder / "size.exe"]).split()), strict=True))
+    return sizes | dict.fromkeys(("wide", "vector"), sizes["forward"])
+
+
+@functools.cache
+def code_objects(target):
+    kinds = {"sources": DEFAULT_TILING_SOURCES} if target in FURTHER_TARGETS and not LONG else KINDS
+    return build_code_objects([target], sizes=HEAD_SIZES[target], **kinds)
+
+
+@pytest.mark.parametrize("target", HEAD_SIZES)
+def test_no_known_fault_of_the_compiler_shows(target):
+    for item in code_objects(target):
+        assert not compiler_faults.find(item.assembly.read_text(), target), item.name
+
+
+@pytest.mark.parametrize("target", HEAD_SIZES)
+def test_resources(target, host_argument_bytes):
+    found = [(item, kernel) for item in code_objects(target) for kernel in read_kernels(item)]
+    assert len(found) >= 9
+    for item, kernel in found:
+        source = split_tiling(item.source)[0]
+        assert kernel.argument_bytes == host_argument_bytes[source.removeprefix("vector_")], kernel
+        assert kernel.lds_bytes <= 64 * 1024, kernel
+        assert kernel.scratch_bytes == 0 or item.head_size > 128, kernel
+        if kernel.wave_size == 32:
+            assert kernel.vgprs <= 240 or item.head_size > 128, kernel
+            waves_per_simd = SMALL_REGISTER_FILE // (-(-kernel.vgprs // 16) * 16)
+            assert kernel.threads <= SIMDS_PER_WORKGROUP * waves_per_simd * kernel.wave_size, kernel
+        if source in ("forward", "wide", "backward") and not re.search("merge|deltas", kernel.name):
+            assert kernel.hot_loop["matrix"] > 0, kernel
+
+
+def test_the_cases_reach_every_head_size():
+    assert head_sizes("forward") == head_sizes("backward") == list(PADDED_HEAD_SIZES)
+
+
+# The least share of the products in fp16, by head size.
+SHARES = {
+    "gfx1100": {64: 0.80, 128: 0.88},
+    "gfx1201": {64: 0.73, 128: 0.83},
+    "gfx942": {64: 0.82, 128: 0.89},
+    "gfx1030": {64: 0.81, 128: 0.87},
+}
+
+
+@pytest.mark.parametrize("size", [64, 128] if IN_CI else [128])
+@pytest.mark.parametrize("dtype", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", SHARES)
+def test_the_hot_loop_has_no_waste(target, dtype, size):
+    stem = "vector_general" if target == "gfx1030" else "forward_plain"
+    fp16, kernel = (kernel_named(target, f"{stem}_{each}_d{size}") for each in ("fp16", dtype))
+    assert kernel.share >= (SHARES[target][size] if dtype == "fp16" else fp16.share - 0.03)
+    products = kernel.hot_loop["matrix"] + kernel.hot_loop["dot"]
+    assert kernel.narrow_loads == 0
+    assert kernel.load_lead >= (256 if target == "gfx1030" else products // 2)
+    assert kernel.lds_drains <= products // 4
+    if target != "gfx1030":  # Its kernel has every option, and no registers left for addresses.
+        assert kernel.addressing == kernel.hot_loop["scalar load"] == 0
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+def test_the_whole_step_is_counted(target):
+    kernel = kernel_named(target, "forward_plain_fp16_d128")
+    assert kernel.hot_loop["matrix"] == 2 * (64 // 16) * (128 // 16)  # Only the necessary ones, for 64 keys.
+    assert kernel.hot_loop["valu"] > 64 * 16 // 32 * 4  # The softmax was found: four operations per score.
+    general = kernel_named(target, "forward_general_fp16_d128")
+    assert min(general.addressing, general.hot_loop["scalar load"]) > 0  # So these can be found.
+    assert kernel_named(target, "forward_key_mask_fp16_d128").narrow_loads > 0
+
+
+def test_the_whole_step_of_rdna2_is_counted():
+    kernel = kernel_named("gfx1030", "vector_general_fp16_d128")
+    scores = 128 * 128 // kernel.threads
+    assert kernel.hot_loop["dot"] == 2 * scores * 128 // 2  # Only the necessary ones.
+    assert kernel.hot_loop["valu"] > 4 * scores
+
+
+def test_a_step_repeats_inner_loops_and_skips_optional_branches():
+    assembly = """
+; %bb.0:
+\tv_before
+.LBB0_1: ; =>This Loop Header: Depth=1
+\ts_cbranch_scc1 .LBB0_4
+; %bb.2: ; in Loop: Header=BB0_1 Depth=1
+\t; optional branch
+; %bb.3: ; in Loop: Header=BB0_1 Depth=1
+\tv_optional
+.LBB0_4: ; Parent Loop BB0_1 Depth=1
+; => This Inner Loop Header: Depth=2
+\t; loop trips: 3
+\tv_inner
+\ts_cbranch_scc1 .LBB0_4
+; %bb.5: ; in Loop: Header=BB0_1 Depth=1
+\tv_outer
+\ts_cbranch_scc1 .LBB0_1
+; %bb.6:
+\tv_after
+"""
+    assert [item for item in hot_loop(assembly) if item[0].startswith("v_")] == [("v_inner", 3), ("v_outer", 1)]
+
+
+def test_the_report(capsys):
+    report.main(["GFX1201", "--dtype", "fp16", "--head-size", "128"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("gfx1201 ")]
+    assert {"forward_plain_fp16_d128", "forward_merge_fp16_d128"} <= {row[1] for row in rows}
+    assert rows[0][-1].endswith("%")
+
+
+def test_related_targets_share_their_code():
+    """The wheels stay under their limit because of this."""
+    items = build_code_objects(["gfx1201", "gfx1100", "gfx1200"], sources=["backward"], dtypes=["fp16"], sizes=[128])
+    images = {item.name: seal.sealed(item.path.read_bytes(), 1) for item in items}
+    for name, contents in twins.shrink(images, 1).items():
+        assert len(contents) < 100 if name.startswith("gfx1200") else contents == images[name]

@@ -1,0 +1,208 @@
+"""How the planner cuts large calls into launches, as the stand-in HIP library sees them."""
+
+import collections
+import ctypes
+import itertools
+import re
+import sys
+
+import pytest
+import torch
+from support import c_api, c_api_cases, cases
+from support.c_api_cases import NAMED, Gradients
+from support.hip_runtime import Mirror
+
+if sys.platform != "linux":
+    pytest.skip("the lane simulator needs Linux", allow_module_level=True)
+
+from simulator import build
+from simulator.stand_in import SimulatedHip
+
+# The smallest, slowest-clocked and largest cards: a target of the family, multiprocessors (on RDNA, pairs of compute
+# units), and peak TFLOP/s in fp16, bf16 and fp32, as units x boost clock x rate. Without instructions for it, bf16 gets
+# the fp32 peak.
+CARDS = {
+    "Pro 5300M": ("gfx1010", 10, 6.4, 3.2, 3.2),
+    "RX 5700 XT": ("gfx1010", 20, 19.5, 9.75, 9.75),
+    "Steam Deck": ("gfx1030", 4, 3.28, 1.64, 1.64),
+    "Ryzen 7000": ("gfx1030", 1, 1.13, 0.563, 0.563),
+    "RX 6950 XT": ("gfx1030", 40, 47.3, 23.65, 23.65),
+    "Pro W7500": ("gfx1100", 14, 24.4, 24.4, 12.2),
+    "Radeon 740M": ("gfx1100", 2, 5.12, 5.12, 2.56),
+    "RX 7900 XTX": ("gfx1100", 48, 123, 123, 61.4),
+    "RX 9060 XT": ("gfx1201", 16, 103, 103, 25.6),
+    "RX 9070": ("gfx1201", 28, 145, 145, 36.1),
+    "RX 9070 XT": ("gfx1201", 32, 195, 195, 48.7),
+    "Radeon VII": ("gfx906", 60, 26.9, 13.4, 13.4),
+    "MI100": ("gfx906", 120, 46.1, 23.1, 23.1),
+    "MI210": ("gfx942", 104, 181, 181, 22.6),
+    "MI300X": ("gfx942", 304, 1307, 1307, 163.4),
+}
+LONG = {
+    "wan": (cases.Case("wan", 75600, 75600, 128, heads=40), "bf16"),
+    "wan-fp16": (cases.Case("wan", 75600, 75600, 128, heads=40), "fp16"),
+    "wan-fp32": (cases.Case("wan", 75600, 75600, 128, heads=40), "fp32"),
+    "vae": (cases.Case("vae", 65536, 65536, 512), "fp16"),
+    "vae-fp32": (cases.Case("vae", 65536, 65536, 512), "fp32"),
+}
+
+
+OPTIONS = {"softmax_scale": 0.3, "window_size": (-1, -1), "address": torch.Tensor.data_ptr}
+
+
+@pytest.fixture(scope="module")
+def hollow_kernels(tmp_path_factory):
+    """Without their loops, kernels that are launched but never run compile much faster."""
+    folder = tmp_path_factory.mktemp("hollow")
+    return build.changed_kernels(folder, "entry.h", "FAR_LOOP_ENTRY", r"Loop<Shape>\([^()]*\)\.run\(\)", "")
+
+
+def launch(hip, device, q, k, v, out, run_last, **options):
+    with hip.launches(run_last) as launches:
+        device.launch("forward", c_api.forward_args(q, k, v, out, None, **OPTIONS, **options))
+    return covering_a_grid(launches)
+
+
+def covering_a_grid(launches):
+    """Return one kernel's launches, having checked that they are valid and cover its grid once."""
+    ends = list(itertools.accumulate(launch.blocks for launch in launches))
+    assert [launch.first_block for launch in launches] == [0, *ends[:-1]]
+    assert {launch.all_blocks for launch in launches} == {ends[-1]}
+    assert all(0 < launch.blocks < 2**31 and launch.blocks * launch.threads < 2**32 for launch in launches)
+    return launches
+
+
+def assert_short(launches, products, card, problem):
+    """Each of the kernel's `products` matrix products has a multiply-add for each query, key and channel."""
+    (_, _, *peaks), (case, dtype) = CARDS[card], LONG[problem]
+    flops_per_second = dict(zip(("fp16", "bf16", "fp32"), peaks, strict=True))[dtype] * 1e12 / 4
+    seconds = 2 * products * case.heads * case.queries * case.keys * case.head_size / flops_per_second
+    longest = seconds * max(launch.blocks for launch in launches) / launches[0].all_blocks
+    assert longest < 0.25
+    assert longest > min(seconds, 0.25) / 20, "launches this short would leave the GPU idle between them"
+
+
+@pytest.mark.parametrize("problem", LONG)
+@pytest.mark.parametrize("card", CARDS)
+def test_no_launch_lasts_a_quarter_of_a_second(hollow_kernels, card, problem):
+    hip, (case, dtype) = SimulatedHip(), LONG[problem]
+    with (
+        hip.open_target(*CARDS[card][:2], hollow_kernels) as device,
+        hip.untouched((1, case.queries, case.heads, case.head_size), c_api.DTYPE_NAMED[dtype]) as x,
+    ):
+        assert_short(launch(hip, device, x, x, x, x, run_last=lambda _: 0), 2, card, problem)
+
+
+def test_a_hint_that_is_too_small_lengthens_no_launch(hollow_kernels):
+    hip, card, (case, dtype) = SimulatedHip(), "RX 7900 XTX", LONG["wan"]
+    offsets = torch.tensor([0, case.keys], dtype=torch.int32)
+    packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 1, "max_seqlen_k": 1}
+    with (
+        hip.open_target(*CARDS[card][:2], hollow_kernels) as device,
+        hip.untouched((1, case.queries, case.heads, case.head_size), c_api.DTYPE_NAMED[dtype]) as x,
+    ):
+        assert_short(launch(hip, device, x, x, x, x, run_last=lambda _: 0, **packing), 2, card, "wan")
+
+
+@pytest.mark.parametrize("problem", ["wan", "wan-fp16", "wan-fp32"])
+@pytest.mark.parametrize("card", CARDS)
+def test_no_backward_launch_lasts_a_quarter_of_a_second(hollow_kernels, card, problem):
+    hip, (case, dtype) = SimulatedHip(), LONG[problem]
+    with (
+        hip.open_target(*CARDS[card][:2], hollow_kernels) as device,
+        hip.untouched((1, case.queries, case.heads, case.head_size), c_api.DTYPE_NAMED[dtype]) as x,
+        hip.untouched((1, case.heads, case.queries), torch.float32) as lse,
+        hip.launches(lambda _: 0) as launches,
+    ):
+        forward = c_api.forward_args(x, x, x, x, lse, **OPTIONS)
+        forward.workspace, forward.workspace_bytes = lse.data_ptr(), lse.nbytes
+        device.launch("backward", c_api.backward_args(forward, x, None, (x, x, x), torch.Tensor.data_ptr))
+    for side, products in (("_queries_", 3), ("_keys_", 4)):
+        assert_short(covering_a_grid([each for each in launches if side in each.kernel]), products, card, problem)
+
+
+STREAM, OTHER_STREAM = 0x1000, 0x2000
+
+
+def submissions(kernels, tokens, heads, captured=None):
+    """Return a call's launches as L and the queries that submit them as S."""
+    hip, calls = SimulatedHip(), []
+    capture = ctypes.c_void_p.in_dll(hip.library, "sim_captured_stream")
+    with (
+        hip.open_target("gfx1100", 48, kernels) as device,
+        hip.untouched((1, tokens, heads, 128), torch.bfloat16) as x,
+        hip.launches(lambda _: 0),
+    ):
+        args = c_api.forward_args(x, x, x, x, None, **OPTIONS)
+        args.stream, capture.value = STREAM, captured
+        hip.sabotage(calls.append)
+        try:
+            device.launch("forward", args)
+        finally:
+            hip.sabotage(None)
+            capture.value = None
+    assert hip.leftovers() == (0, 0, 0)
+    return "".join({"hipModuleLaunchKernel": "L", "hipStreamQuery": "S"}.get(name, "") for name in calls)
+
+
+@pytest.mark.parametrize("captured", [None, OTHER_STREAM], ids=["alone", "beside a capture"])
+def test_each_cut_is_a_submission_of_its_own(hollow_kernels, captured):
+    """Windows' HIP gathers launches until it is asked about them, and the driver's time limit is for them all."""
+    assert re.fullmatch("(LS){10,}LS?", submissions(hollow_kernels, 75600, 40, captured))
+
+
+def test_a_long_call_is_submitted_and_a_short_one_is_not(hollow_kernels):
+    assert submissions(hollow_kernels, 16384, 16) == "LS"  # 70 ms at a quarter of the peak.
+    assert submissions(hollow_kernels, 4096, 16) == "L"  # 4 ms.
+
+
+def test_a_capture_is_left_alone(hollow_kernels):
+    assert re.fullmatch("L{10,}", submissions(hollow_kernels, 75600, 40, captured=STREAM))
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "least_threads"), [(70001, 2, 0), (2, 70001, 0), (70001, 2003, 2**32)], ids=str
+)
+@pytest.mark.parametrize(("target", "dtype"), [("gfx1201", "fp16"), ("gfx942", "bf16"), ("gfx1030", "fp32")])
+def test_huge_grids(target, dtype, batch, heads, least_threads):
+    """Only the last workgroup runs, and must compute the last head. So large a GPU meets HIP's limits first."""
+    hip, dtype = SimulatedHip(), c_api.DTYPE_NAMED[dtype]
+    with (
+        hip.open_target(target, 4096) as device,
+        hip.untouched((batch, 1, heads, 8), dtype) as v,
+        hip.untouched((batch, 1, heads, 8), dtype) as out,
+    ):
+        v[-1, 0, -1] = expected = torch.arange(1, 9, dtype=dtype)  # With one key, the output is its value.
+        launches = launch(hip, device, v, v, v, out, lambda last: last.first_block + last.blocks == last.all_blocks)
+        result = out[-1, 0, -1].clone()
+    assert launches[0].all_blocks == batch * heads
+    assert batch * heads * launches[0].threads > least_threads
+    assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "case"),
+    [
+        ("gfx1100", "fp16", cases.Case("sections", 150, 150, 32, batch=2, heads=2, causal=True)),
+        ("gfx1201", "bf16", cases.Case("split-decode", 1, 400, 32, heads=2, mask=("bias", "hqk"))),
+        ("gfx942", "bf16", cases.Case("wide", 70, 40, 264, heads=2)),
+        ("gfx1030", "fp32", cases.Case("vector", 140, 40, 32, heads=2)),
+        ("gfx1100", "bf16", NAMED["packed-paged"]),
+        ("gfx1100", "fp16", Gradients(cases.Case("sections", 150, 150, 32, batch=2, heads=2, causal=True))),
+        ("gfx1201", "bf16", NAMED["gradients-packed-dropout"]),
+        ("gfx90a", "fp16", NAMED["gradients-mask-axes-bhqk"]),
+        ("gfx1030", "fp32", Gradients(cases.Case("vector", 20, 40, 32, batch=2, heads=4, key_heads=2))),
+    ],
+    ids=str,
+)
+def test_cutting_a_call_changes_no_bit(target, dtype, case):
+    hip, results, counts = SimulatedHip(), [], []
+    for core in (c_api.CORE, build.slow_core()):
+        with hip.open_target(target, 3, core=core) as device, hip.launches() as launches:
+            results.append(c_api_cases.run(device, Mirror(hip), case, dtype))
+        loops = [each.kernel for each in launches if "merge" not in each.kernel and "deltas" not in each.kernel]
+        counts.append(collections.Counter(loops))
+    assert len(counts[0]) == (3 if isinstance(case, Gradients) else 1)
+    assert all(whole == 1 < counts[1][kernel] for kernel, whole in counts[0].items())
+    assert c_api_cases.same_bits(*results)
+    c_api_cases.check(results[1], case, dtype)

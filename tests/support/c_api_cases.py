@@ -1,0 +1,222 @@
+"""Runs and checks any case through the C API, on the simulator, a HIP runtime or an NVIDIA GPU."""
+
+import dataclasses
+import functools
+
+import torch
+
+from build_tools.kernels import KERNEL_SOURCES, split_tiling
+from support import c_api, cases, sequence_cases
+from support.sequence_cases import CacheCase, differentiable
+
+DEFAULT_TILING_SOURCES = tuple(source for source in KERNEL_SOURCES if not split_tiling(source)[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradients:
+    """Stands for a case's backward pass wherever a case stands for its forward pass."""
+
+    case: cases.Case
+    splits: int = 0  # Of dK's loop, which the planner would not split in so small a problem.
+
+    def __str__(self):
+        return f"gradients-in-{self.splits}-{self.case}" if self.splits else f"gradients-{self.case}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiled:
+    """Stands for a case, or its Gradients, in an alternative tiling."""
+
+    case: cases.Case | Gradients
+    tiling: int
+
+    def __str__(self):
+        return f"{self.case}-t{self.tiling}"
+
+
+def _untiled(case):
+    return (case.case, case.tiling) if isinstance(case, Tiled) else (case, 0)
+
+
+def forward_of(case):
+    return forward_of(case.case) if isinstance(case, Gradients | Tiled) else case
+
+
+@dataclasses.dataclass(frozen=True)
+class _FaintCase(cases.Case):
+    faintness: float = 0.01
+
+    def result_gradients(self, dtype, device="cpu"):
+        return super().result_gradients(dtype, device)[0] * self.faintness, None
+
+
+# In fp16, most of its dS is subnormal. In the others, so is part or all of the output's gradient.
+FAINT_GRADIENTS = Gradients(_FaintCase("faint", 40, 1024, 32))
+SUBNORMAL_GRADIENTS = (
+    Gradients(_FaintCase("partly-subnormal", 70, 20, 32, heads=4, key_heads=2, faintness=1e-4)),
+    Gradients(_FaintCase("subnormal", 70, 20, 24, batch=2, layout="sliced", dropout_p=0.17, faintness=1e-5)),
+    Gradients(_FaintCase("subnormal-pairs", 40, 20, 256, faintness=1e-5), splits=2),
+)
+
+
+def _gradients(*dense, packed, splits=0):
+    return tuple(Gradients(case, splits) for case in (*dense, *differentiable(packed)))
+
+
+def _split_gradients(size):
+    """Two splits of even the longest step, the second ragged."""
+    return Gradients(cases.Case(f"backward-d{size}", 131, 19, size), splits=2)
+
+
+_PACKED_FAULTS = [case for case in sequence_cases.FAULTS if not isinstance(case, CacheCase)]
+
+
+# What every_kernel() leaves out.
+OTHER_SMALL = (
+    *(*cases.OTHER_SMALL, *cases.SMALL_DROPOUT, *sequence_cases.SMALL_PACKED, *sequence_cases.OTHER_SMALL_CACHES),
+    *_gradients(*cases.OTHER_SMALL_GRADIENTS, packed=sequence_cases.SMALL_PACKED),
+    FAINT_GRADIENTS,
+    *_gradients(packed=[case for case in sequence_cases.SMALL_PACKED if case.dropout_p or any(case.spare)], splits=3),
+)
+MEDIUM = (
+    *(*cases.MEDIUM, *cases.MEDIUM_DROPOUT, *sequence_cases.MEDIUM_PACKED, *sequence_cases.MEDIUM_CACHES),
+    *_gradients(*cases.MEDIUM_GRADIENTS, packed=sequence_cases.MEDIUM_PACKED),
+)
+FULL = (
+    *(*cases.FULL, *cases.FULL_DROPOUT, *sequence_cases.FULL_PACKED, *sequence_cases.FULL_CACHES),
+    *_gradients(*cases.FULL_GRADIENTS, packed=sequence_cases.FULL_PACKED),
+)
+FAULTS = (*sequence_cases.FAULTS, *_gradients(packed=_PACKED_FAULTS), *_gradients(packed=_PACKED_FAULTS, splits=2))
+NAMED = {str(case): case for case in OTHER_SMALL}
+
+
+def every_kernel(source, size):
+    """Return cases that together reach each kernel of a code object."""
+    base, tiling = split_tiling(source)
+    if tiling:
+        return tuple(Tiled(case, tiling) for case in _every_alternative_kernel(base, size))
+    if source == "append":
+        return (NAMED["cache-leftpad-chunk"], NAMED["paged-across-pages"])
+    if source == "hopper":
+        return tuple(_every_hopper_kernel(size))
+    if source == "hopper_cluster":
+        return tuple(_every_cluster_kernel(size))
+    if source == "hopper_backward":
+        return (Gradients(cases.Case(f"hopper-backward-d{size}", 331, 339, size, heads=2, key_heads=1)),)
+    if source.endswith("backward"):
+        return (*map(Gradients, cases.every_backward_kernel(size)), _split_gradients(size))
+    paged = sequence_cases.every_paged_kernel(size) if size <= cases.PADDED_HEAD_SIZES[-1] else ()
+    return (*cases.every_kernel(size), *paged)
+
+
+def _every_alternative_kernel(base, size):
+    """The first case passes the end of the largest tile, with rows that see no key."""
+    if base == "backward":
+        return [Gradients(cases.Case(f"backward-tiles-d{size}", 139, 135, size, causal=True)), _split_gradients(size)]
+    tiles = cases.Case(f"tiles-d{size}", 135, 131, size, heads=2, key_heads=1, causal=True)
+    if base == "vector":
+        return [tiles, cases.Case(f"split-d{size}", 33, 1030, 8, value_head_size=size, softcap=3.0)]
+    return [tiles, *(case for case in cases.every_kernel(size) if case.name.startswith(("key-mask", "decode")))]
+
+
+HOPPER_MULTIPROCESSORS = {"hopper": 2, "hopper_backward": 2, "hopper_cluster": 16}  # For every_kernel().
+
+
+def _every_hopper_kernel(size):
+    """Each height of tile, round every ring of buffers; then claimed and shared tiles."""
+    for queries in (61, 125, 189):
+        yield cases.Case(f"hopper-{queries}-d{size}", queries, 331, size, heads=20)
+    yield cases.Case(f"hopper-claimed-d{size}", 700, 700, size, heads=2, causal=True)
+    yield cases.Case(f"hopper-shared-d{size}", 61, 3001, size, heads=3)
+
+
+def _every_cluster_kernel(size):
+    """One cluster for each key head, then several and a merge."""
+    yield cases.Case(f"cluster-d{size}", 2, 1331, size, heads=14, key_heads=2, causal=True)
+    yield CacheCase(f"cluster-paged-d{size}", 1, (4500,), size, heads=3, key_heads=1, page_size=48)
+
+
+def of_source(kernels, source):
+    """Return those of kernel_calls()'s names that are in the same pass as a source. The others only prepare it."""
+
+    def which_pass(name):
+        return next((word for word in ("backward", "append") if word in name), "forward")
+
+    return {name for name in kernels if which_pass(name) == which_pass(source)}
+
+
+def with_head_size(case, size):
+    if isinstance(case, Gradients):
+        return Gradients(with_head_size(case.case, size), case.splits)
+    return dataclasses.replace(case, head_size=size)
+
+
+def sizes(case):
+    """Return the head sizes of q and v."""
+    case = forward_of(case)
+    return case.head_size, case.value_head_size or case.head_size
+
+
+@functools.lru_cache(maxsize=1)
+def _shared_inputs(case, dtype, device):
+    return case.inputs(dtype, device)
+
+
+def _assert_same(tensors, expected):
+    torch.testing.assert_close(tensors, expected, rtol=0, atol=0, equal_nan=True, msg="a kernel changed its input")
+
+
+def run(device, memory, case, dtype):
+    """Return (out, lse), with the caches after them if the case has any, or (dq, dk, dv). `dtype` is a name."""
+    where = (c_api.DTYPE_NAMED[dtype], memory.torch_device)
+    case, tiling = _untiled(case)
+    backward, case = case if isinstance(case, Gradients) else None, forward_of(case)
+    tensors, options = case.inputs(*where) if isinstance(case, CacheCase) else _shared_inputs(case, *where)
+    if tiling:
+        options = options | {"tiling": tiling}
+    if backward and backward.splits:
+        options = options | {"gradient_splits": backward.splits}
+    inputs = tensors[:1] if isinstance(case, CacheCase) else tensors
+    before = tuple(x.clone() for x in inputs)
+    if backward:
+        results = device.gradients(memory, tensors, options, *case.result_gradients(*where))
+    else:
+        results = device.attention(memory, tensors, options)
+    _assert_same(inputs, before)
+    return (*results, *tensors[len(inputs) :])
+
+
+def check(results, case, dtype, reference_device="cpu"):
+    """Apply the accuracy rules to what run() returned."""
+    case, where = _untiled(case)[0], (c_api.DTYPE_NAMED[dtype], reference_device)
+    if isinstance(case, Gradients):
+        case.case.check_gradients(results, *where)
+        return
+    case.check(*results[:2], *where)
+    if isinstance(case, CacheCase):
+        case.check_caches(*results[2:], *where)
+
+
+def run_and_check(device, memory, case, dtype):
+    results = run(device, memory, case, dtype)
+    check(results, case, dtype, memory.torch_device)
+    return results
+
+
+def same_bits(first, second):
+    """NaN, as in a cache's unused slots, equals itself here."""
+    pairs = zip(first, second, strict=True)
+    return all(torch.equal(*(x.view(torch.int16 if x.itemsize == 2 else torch.int32) for x in pair)) for pair in pairs)
+
+
+def run_with_fault(device, memory, case, dtype):
+    """Run one of FAULTS. `memory` watches the ends of each tensor, and NaN fills the gaps inside it."""
+    results = run(device, memory, case, dtype)
+    backward, faulty = isinstance(case, Gradients), forward_of(case)
+    sound = dataclasses.replace(faulty, fault=None)
+    sound_results = run(device, memory, dataclasses.replace(case, case=sound) if backward else sound, dtype)
+    faulty.check_fault(results, sound_results, backward)
+    if isinstance(case, CacheCase):
+        for cache in results[2:]:
+            written = cache.new_empty(0).set_(cache.untyped_storage()).isfinite().sum()
+            assert written == cache.isfinite().sum() == cache.numel(), "a kernel wrote outside the caches"

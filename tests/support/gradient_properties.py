@@ -1,0 +1,68 @@
+"""Properties of the backward pass that need altered inputs, for every tier.
+
+Each takes a case, a dtype and `differentiate(tensors, options, out_gradient)`, which returns (dq, dk, dv).
+"""
+
+import torch
+
+from support.cases import MOST_OFFSET_ERROR, Case
+from support.reference import ExpectedGradients
+
+SPOILT = (
+    Case("spoilt", 70, 90, 32, heads=2),
+    Case("spoilt-general", 70, 90, 32, heads=2, softcap=9.0, alibi="shared"),
+)
+# Each hides all keys but a few from every row.
+HIDING = (
+    Case("hidden-by-a-mask", 8, 2100, 32, mask=("bool", "k")),
+    Case("hidden-by-a-finite-mask", 8, 2100, 32, mask=("lowest", "k")),
+    Case("hidden-by-each-row's-mask", 8, 2100, 32, mask=("bool", "qk")),
+    Case("hidden-by-a-window", 8, 2100, 32, window_size=(20, 0)),
+)
+ON_ITSELF = Case("peaked-on-itself", 64, 64, 32)
+
+
+def check_that_nan_reaches_dv(case, dtype, device, differentiate):
+    """A row with a NaN score has no finite probability, so all of its head's dV is NaN, as in PyTorch."""
+    out_gradient, _ = case.result_gradients(dtype, device)
+    clean = differentiate(*case.inputs(dtype, device), out_gradient)
+    for which in (0, 1):
+        tensors, options = case.inputs(dtype, device)
+        tensors[which][0, 5, 1, 3] = torch.nan
+        gradients = differentiate(tensors, options, out_gradient)
+        assert gradients[2][:, :, 1].isnan().all()
+        assert gradients[0][0, 5, 1].isnan().all()
+        assert all(torch.equal(ours[:, :, 0], other[:, :, 0]) for ours, other in zip(gradients, clean, strict=True))
+
+
+def check_that_hidden_keys_do_not_spoil_dq(case, dtype, device, differentiate):
+    """Most samples for the keys' centre fall on hidden keys here, or all of them."""
+    (q, k, v), options = case.inputs(dtype, device)
+    shown = slice(-30, None)
+    if (mask := options.get("attn_mask")) is not None:
+        shown = slice(1000, 1020)
+        hidden, kept = (False, True) if mask.dtype == torch.bool else (torch.finfo(dtype).min, 0)
+        mask.fill_(hidden)[..., shown] = kept
+    usual = k[:, shown].clone()
+    k.fill_(1e4)[:, shown] = usual
+    out_gradient, _ = case.result_gradients(dtype, device)
+    exact = ExpectedGradients(q, k, v, out_gradient, **options).exact[0]
+    dq = differentiate((q, k, v), options, out_gradient)[0]
+    assert (dq - exact).norm() <= MOST_OFFSET_ERROR * exact.norm()
+
+
+def check_that_tiny_probabilities_count(case, dtype, device, differentiate):
+    """Each query is its own key, and the others together have about a millionth of its weight. dQ is all theirs."""
+    (q, _, v), options = case.inputs(torch.float32, device)
+    q, v = (q * (2 * case.head_size**0.5) / q.norm(dim=-1, keepdim=True)).to(dtype), v.to(dtype)
+    out_gradient, _ = case.result_gradients(dtype, device)
+    exact = ExpectedGradients(q, q, v, out_gradient, **options).exact[0]
+    dq = differentiate((q, q.clone(), v), options, out_gradient)[0]
+    assert (dq - exact).norm() <= 0.1 * exact.norm()
+
+
+PROPERTIES = (
+    (check_that_tiny_probabilities_count, ON_ITSELF),
+    *((check_that_nan_reaches_dv, case) for case in SPOILT),
+    *((check_that_hidden_keys_do_not_spoil_dq, case) for case in HIDING),
+)
