@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from build_tools import ROOT
 
-__all__ = ["advice", "variables"]
+__all__ = ["advice", "manifest", "variables"]
 
 
 def _load(name: str) -> ModuleType:
@@ -19,6 +19,7 @@ def _load(name: str) -> ModuleType:
 
 
 if TYPE_CHECKING:
+    from flash_attn_rocm import _manifest as manifest
     from flash_attn_rocm._machine import advice, variables
 else:
-    advice, variables = _load("_machine/advice"), _load("_machine/variables")
+    manifest, advice, variables = _load("_manifest"), _load("_machine/advice"), _load("_machine/variables")

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_tools import ROOT, BuildError, ninja_file, seal, toolchain, windows_imports
+from build_tools import ROOT, BuildError, ninja_file, seal, tables, toolchain, windows_imports
 from build_tools.ninja_file import Step, Tool
 from build_tools.toolchain import Llvm
 
@@ -23,7 +23,7 @@ HOST_FLAGS = (
     "-Werror=implicit-function-declaration",
     *("-DFAR_BUILDING_LIBRARY", "-DPy_LIMITED_API=0x030A0000"),
 )
-INCLUDE_FOLDERS = ("csrc", "csrc/include", "csrc/python/abi3", "kernels")
+_INCLUDE_FOLDERS = ("csrc", "csrc/include", "csrc/python/abi3", "kernels")
 WINDOWS_FLAGS = (
     "--target=x86_64-pc-windows-msvc",
     "-nostdlibinc",  # csrc/windows/include stands in for Visual Studio and the Windows SDK.
@@ -44,6 +44,12 @@ void *allocate(void) { return malloc(1); }
 """
 
 
+def include_flags() -> list[str]:
+    """For anything that compiles csrc/. It brings the manifest's tables up to date."""
+    folders = [*(ROOT / name for name in _INCLUDE_FOLDERS), tables.write(ROOT / "build" / "tables")]
+    return [f"-I{folder}" for folder in folders]
+
+
 @dataclass(frozen=True)
 class Compiler(ABC):
     name: str
@@ -61,7 +67,7 @@ class Compiler(ABC):
         """How to make a library of `sources` in `folder`. The last step's output is the library."""
 
     def _compile(self, sources: Sequence[Path], platform_flags: Sequence[str]) -> list[Step]:
-        flags = [*HOST_FLAGS, *platform_flags, *(f"-I{ROOT / name}" for name in INCLUDE_FOLDERS)]
+        flags = [*HOST_FLAGS, *platform_flags, *include_flags()]
         flags += ["-Werror"] * toolchain.warnings_are_errors()
         steps = []
         for source in sources:

@@ -1,6 +1,5 @@
 """Compiles kernels/ into code objects: one for each target, source, dtype and head size."""
 
-import re
 import sys
 import tempfile
 from collections.abc import Collection, Sequence
@@ -8,31 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from build_tools import ROOT, BuildError, ninja_file, repairs, toolchain
+from build_tools.from_package import manifest
 from build_tools.ninja_file import Step, Tool
 from build_tools.targets import AMD_TARGETS, family_of, is_nvidia
 from build_tools.toolchain import Llvm
-
-HALF_DTYPES = ("fp16", "bf16")
-DTYPES = (*HALF_DTYPES, "fp32")
-_VECTOR_SOURCES: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("vector", "vector_backward", "append"), DTYPES),
-    **dict.fromkeys(("vector_t1", "vector_t2"), HALF_DTYPES),
-}
-_MATRIX_SOURCES: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("forward", "wide", "backward", "forward_t1", "forward_t2", "backward_t1"), HALF_DTYPES),
-    **dict.fromkeys(("vector", "vector_backward"), ("fp32",)),
-    "append": DTYPES,
-}
-# The dtypes of each kernels/<source>.hip that a family needs. csrc/core/variant.c chooses among them.
-FAMILY_SOURCES: dict[str, dict[str, tuple[str, ...]]] = {
-    **dict.fromkeys(("rdna3", "rdna4", "cdna", "nvidia"), _MATRIX_SOURCES),
-    **dict.fromkeys(("rdna1", "rdna2", "gcn"), _VECTOR_SOURCES),
-}
-_HOPPER = "sm_90"
-_HOPPER_SOURCES: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("hopper", "hopper_backward", "hopper_cluster"), HALF_DTYPES
-)
-KERNEL_SOURCES = tuple({**_MATRIX_SOURCES, **_VECTOR_SOURCES, **_HOPPER_SOURCES})
 
 AMD_KERNEL_FLAGS = ("-O3", "-std=c++20", "-Wall", "-Wextra")
 NVIDIA_KERNEL_FLAGS = ("-O3", "-std=c++20")
@@ -84,35 +62,13 @@ class AmdCompiler:
     rejected: list[str] = field(default_factory=list)  # Why each better candidate was passed over.
 
 
-def split_tiling(source: str) -> tuple[str, int]:
-    """The source forward_t1 is forward in tiling 1."""
-    base, _, tiling = source.partition("_t")
-    return base, int(tiling or 0)
-
-
-def sizes_macro(source: str) -> str:
-    base, tiling = split_tiling(source)
-    return f"FAR_{base.upper()}{'_ALTERNATIVE' if tiling else ''}_HEAD_SIZES"
-
-
-def head_sizes(source: str, kernels: Path = ROOT / "kernels") -> list[int]:
-    header, macro = kernels / "tiles.h", sizes_macro(source)
-    text = header.read_text(encoding="utf-8").replace("\\\n", " ")
-    match = re.search(rf"^#define {macro} +([0-9][0-9, ]*)", text, re.MULTILINE)
-    if not match:
-        raise BuildError(f"{header} has no line `#define {macro} <numbers>`.")
-    return [int(size) for size in re.findall(r"[0-9]+", match[1])]
-
-
-def variants(target: str, kernels: Path = ROOT / "kernels") -> list[tuple[str, str, int]]:
-    """The source, dtype and padded head size of each of a target's code objects."""
-    sources = FAMILY_SOURCES[family_of(target) or ""] | (_HOPPER_SOURCES if target == _HOPPER else {})
-    return [
-        (source, dtype, size)
-        for source, dtypes in sources.items()
-        for dtype in dtypes
-        for size in head_sizes(source, kernels)
-    ]
+def definitions(target: str, source: str, dtype: str, head_size: int) -> list[str]:
+    """What kernels/common/entry.h expects."""
+    family, built = manifest.FAMILIES[family_of(target) or ""], manifest.SOURCES[source]
+    values = [f"FAMILY_HEADER={family.header}", f"DTYPE={dtype}", f"HEAD_SIZE={head_size}"]
+    values += [f"TILING={built.tiling}"] if built.tiling else []
+    values += [f"WITH_{entry.name.upper()}" for entry in built.entries_at(head_size)]
+    return [f"-DFAR_{value}" for value in values]
 
 
 def _final_suffix(target: str) -> str:
@@ -143,7 +99,7 @@ def _amd_steps(llvm: Llvm, target: str, source: str, flags: Sequence[str], outpu
 
 def _nvidia_step(nvcc: Tool, target: str, source: str, flags: Sequence[str], output: str) -> Step:
     depfile = output.removesuffix(".cubin") + ".d"
-    arch = "-gencode=arch=compute_90a,code=sm_90a" if target == _HOPPER else f"-arch={target}"  # "a" has wgmma.
+    arch = "-gencode=arch=compute_90a,code=sm_90a" if target == "sm_90" else f"-arch={target}"  # "a" has wgmma.
     arguments = ["-x", "cu", "-cubin", arch, *NVIDIA_KERNEL_FLAGS, *flags, "-MD", "-MF", depfile]
     return Step(nvcc, [*arguments, source, "-o", output], [source], output, depfile)
 
@@ -188,8 +144,8 @@ def build_code_objects(
     targets: Sequence[str],
     folder: Path = ROOT / "build" / "kernels",
     *,
-    sources: Sequence[str] = KERNEL_SOURCES,
-    dtypes: Sequence[str] = DTYPES,
+    sources: Collection[str] = tuple(manifest.SOURCES),
+    dtypes: Sequence[str] = manifest.DTYPES,
     sizes: Sequence[int] | None = None,
     kernels: Path = ROOT / "kernels",
     llvm: Llvm | None = None,
@@ -205,15 +161,14 @@ def build_code_objects(
     objects = [
         CodeObject(target, source, dtype, size, folder)
         for target in dict.fromkeys(targets)
-        for source, dtype, size in variants(target, kernels)
+        for source, dtype, size in manifest.code_objects(target)
         if source in sources and dtype in dtypes and (not sizes or size in sizes)
     ]
     strict = toolchain.warnings_are_errors()
     steps = []
     for item in objects:
-        source = str(kernels / f"{item.source}.hip")
-        flags = [f"-I{kernels}", f"-DFAR_FAMILY={family_of(item.target)}", f"-DFAR_DTYPE={item.dtype}"]
-        flags.append(f"-DFAR_HEAD_SIZE={item.head_size}")
+        source = str(kernels / manifest.SOURCES[item.source].file)
+        flags = [f"-I{kernels}", *definitions(item.target, item.source, item.dtype, item.head_size)]
         if is_nvidia(item.target):
             nvcc = nvcc or choose_nvcc(item.target)
             steps.append(_nvidia_step(nvcc, item.target, source, flags + ["-Werror=all-warnings"] * strict, item.name))

@@ -9,7 +9,7 @@ from pathlib import Path
 from build_tools import ROOT, BuildError, host, kernels, process, resources, seal, twins
 from build_tools.ninja_file import Tool
 from build_tools.selection import OWN_VARIABLE, Selection, select_targets
-from build_tools.targets import AMD_TARGETS, is_nvidia
+from build_tools.targets import is_nvidia
 from build_tools.toolchain import Llvm
 
 
@@ -92,7 +92,6 @@ def build_package(package: Path, platform: str) -> None:
     files |= {f"code_objects/{name}": contents for name, contents in twins.shrink(images, digest).items()}
     info = {
         "targets": selection.targets,
-        "supported_targets": AMD_TARGETS,
         "compiler": {"amd": llvm and str(llvm), "nvidia": nvcc and nvcc.version, "host": str(compiler)},
         "reasons": selection.reasons,
         "kernels": {item.name: resources.read_resources(item) for item in code_objects},

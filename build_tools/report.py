@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from build_tools import BuildError
-from build_tools.kernels import DTYPES, KERNEL_SOURCES, build_code_objects, head_sizes
+from build_tools.from_package import manifest
+from build_tools.kernels import build_code_objects
 from build_tools.machine_code import Kernel, read_kernels
 from build_tools.targets import AMD_TARGETS
 
@@ -30,8 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "targets", nargs="*", type=str.lower, default=["gfx1100", "gfx1201"], help="default: %(default)s"
     )
-    parser.add_argument("--dtype", nargs="+", type=str.lower, choices=DTYPES, default=DTYPES)
-    sizes = sorted({size for source in KERNEL_SOURCES for size in head_sizes(source)})
+    parser.add_argument("--dtype", nargs="+", type=str.lower, choices=manifest.DTYPES, default=manifest.DTYPES)
+    sizes = sorted({size for source in manifest.SOURCES.values() for size in source.head_sizes})
     parser.add_argument("--head-size", nargs="+", type=int, choices=sizes)
     options = parser.parse_args(arguments)
     if unknown := [target for target in options.targets if target not in AMD_TARGETS]:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from build_tools import BuildError, detection
-from build_tools.from_package import variables
-from build_tools.targets import AMD_TARGETS, OLDEST_NVIDIA, RADEON_TARGETS, family_of, split_list
+from build_tools.from_package import manifest, variables
+from build_tools.targets import AMD_TARGETS, RADEON_TARGETS, family_of, split_list
 
 OWN_VARIABLE = "FLASH_ATTN_ROCM_ARCHS"
 INHERITED_VARIABLES = ("GPU_ARCHS", "PYTORCH_ROCM_ARCH")  # Often set for another project, or by a container image.
-VALID_WORDS = f"{', '.join(AMD_TARGETS)}, sm_{OLDEST_NVIDIA} and later, native, all, cpu"
+VALID_WORDS = f"{', '.join(AMD_TARGETS)}, sm_{manifest.OLDEST_NVIDIA} and later, native, all, cpu"
 
 
 @dataclass

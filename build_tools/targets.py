@@ -1,30 +1,22 @@
-"""Which GPU targets exist, and how a list of them is spelled."""
+"""Groups of the manifest's targets, and how a list of targets is spelled."""
 
 import re
 
-# Each family has a header kernels/arch/<family>.h.
-AMD_FAMILIES = {
-    "rdna1": ("gfx1010", "gfx1011", "gfx1012", "gfx1013"),
-    "rdna2": ("gfx1030", "gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"),
-    "rdna3": ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),
-    "rdna4": ("gfx1200", "gfx1201"),
-    "gcn": ("gfx900", "gfx906", "gfx908", "gfx90c"),
-    "cdna": ("gfx90a", "gfx942", "gfx950"),
-}
-AMD_TARGETS = tuple(target for targets in AMD_FAMILIES.values() for target in targets)
+from build_tools.from_package import manifest
+
+AMD_FAMILIES = {family.name: family.targets for family in manifest.AMD_FAMILIES}
+AMD_TARGETS = manifest.AMD_TARGETS
 RADEON_TARGETS = tuple(t for family, targets in AMD_FAMILIES.items() if family.startswith("rdna") for t in targets)
-OLDEST_NVIDIA = 80
 
 
 def family_of(target: str) -> str | None:
-    """The family of a supported target; None for any other text."""
-    if match := re.fullmatch(r"sm_([1-9][0-9]{1,2})", target):
-        return "nvidia" if int(match[1]) >= OLDEST_NVIDIA else None
-    return next((family for family, targets in AMD_FAMILIES.items() if target in targets), None)
+    """The name of a supported target's family; None for any other text."""
+    family = manifest.family_of(target)
+    return family.name if family else None
 
 
 def is_nvidia(target: str) -> bool:
-    return family_of(target) == "nvidia"
+    return manifest.family_of(target) in manifest.NVIDIA_FAMILIES
 
 
 def split_list(text: str) -> list[str]:

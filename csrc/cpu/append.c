@@ -1,7 +1,7 @@
 /* Appends to a KV cache, and rotates. The work is small beside attention's, so the portable vocabulary serves. */
 #include <string.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cpu/cpu.h"
 #include "cpu/kernels.h"
 

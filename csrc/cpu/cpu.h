@@ -4,7 +4,7 @@
 
 #include "flash_attn_rocm.h"
 
-/* Arguments are validated and normalised (see core/validate.h), except for the values in the arrays of lengths, offsets
+/* Arguments are validated and normalised (see api/validate.h), except for the values in the arrays of lengths, offsets
  * and indices, which these functions check before they write anything. parallel_for may be NULL. On success `kernel`
  * is a static name such as "cpu/forward_avx2_fp16". */
 

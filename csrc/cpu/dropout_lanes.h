@@ -1,9 +1,9 @@
-/* The draws of kernels/dropout.h, a vector at a time. */
+/* The draws of kernels/common/dropout.h, a vector at a time. */
 #ifndef FAR_CPU_DROPOUT_LANES_H
 #define FAR_CPU_DROPOUT_LANES_H
 
+#include "common/dropout.h"
 #include "cpu/tensors.h"
-#include "dropout.h"
 
 /* A far_row_seed for each lane. */
 typedef struct lane_seeds {

@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "runtime/os.h"
 
 #define CAP_VARIABLE "FLASH_ATTN_ROCM_CPU_ISA"

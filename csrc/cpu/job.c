@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cpu/spans.h"
 #include "runtime/os.h"
 

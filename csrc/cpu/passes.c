@@ -1,11 +1,11 @@
 /* The forward and backward passes: one plan for each length of sequence, and all their tasks run as one job. */
 #include <stdlib.h>
 
-#include "core/error.h"
+#include "abi/args.h"
+#include "base/error.h"
 #include "cpu/cpu.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
-#include "forward_args.h"
 
 typedef struct schedule {
   const far_cpu_kernel *kernels[FAR_CPU_METHODS];

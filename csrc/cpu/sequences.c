@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 /* Messages give an array's name in Python, and then in C. */
 typedef struct named_array {

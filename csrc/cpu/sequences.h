@@ -2,7 +2,7 @@
 #ifndef FAR_CPU_SEQUENCES_H
 #define FAR_CPU_SEQUENCES_H
 
-#include "core/problem.h"
+#include "base/problem.h"
 #include "cpu/spans.h"
 
 /* Packed tensors have a batch stride of 0, so the batch indices serve them too. */

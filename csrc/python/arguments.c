@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "core/error.h"
-#include "core/problem.h"
+#include "base/error.h"
+#include "base/problem.h"
 
 #define INVALID(...) FAR_FAIL(error, FAR_INVALID_ARGUMENT, __VA_ARGS__)
 #define VIEW(name) (&call->views[SLOT_##name])

@@ -3,8 +3,8 @@
 #include <float.h>
 #include <string.h>
 
-#include "core/error.h"
-#include "core/validate.h"
+#include "api/validate.h"
+#include "base/error.h"
 #include "python/arguments.h"
 #include "python/ops.h"
 

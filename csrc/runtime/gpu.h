@@ -31,8 +31,8 @@ typedef struct far_launch {
   uint32_t blocks, threads, shared_bytes;
   void *stream;
   void *argument;
-  uint32_t cluster;  /* Hopper: unless 0, the blocks in each cluster. */
-  bool starts_early; /* Hopper: as soon as the kernel before it allows. */
+  uint32_t cluster;  /* CUDA: unless 0, the blocks in each cluster. */
+  bool starts_early; /* CUDA: as soon as the kernel before it allows. */
 } far_launch;
 
 far_status far_gpu_launch(const far_gpu *gpu, far_function *function, const far_launch *launch, far_error *error);
@@ -41,7 +41,8 @@ far_status far_gpu_launch(const far_gpu *gpu, far_function *function, const far_
  * submission, however long they take. Does nothing during a capture. */
 far_status far_gpu_submit(const far_gpu *gpu, void *stream, far_error *error);
 
-/* Hopper: a tensor of 16-bit elements with five axes, the first dense, and the part of it that one copy moves. */
+/* CUDA, for TMA: a tensor of 16-bit elements with five axes, the first dense, and the part of it that one copy moves.
+ */
 typedef struct far_tensor_box {
   void *data;
   uint64_t lengths[5], strides[4]; /* Strides count bytes. */

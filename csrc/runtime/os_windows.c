@@ -3,7 +3,7 @@
 #include <string.h>
 #include <windows.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "runtime/os.h"
 
 /* Reports the failure of the last Windows call, in the user's language. */

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 enum { ANY_SOURCES = 0 }; /* For the kernels that tests build. */
 #ifndef FAR_KERNEL_SOURCES

@@ -11,7 +11,6 @@ from typing import Any
 
 from flash_attn_rocm._machine import PACKAGE
 
-OLDEST_NVIDIA = 80
 _UNKNOWN_SOURCE = "<the source folder>"
 
 
@@ -37,15 +36,6 @@ def built_targets() -> list[str]:
     """Return the GPU targets that this installation has kernels for."""
     # The kernels still work without their record.
     return _strings("targets") or sorted(path.name for path in PACKAGE.glob("code_objects/*"))
-
-
-def supported_targets() -> list[str]:
-    """Return every AMD target that this version can be built for."""
-    return _strings("supported_targets")
-
-
-def is_supported(target: str) -> bool:
-    return int(target[3:]) >= OLDEST_NVIDIA if target.startswith("sm_") else target in supported_targets()
 
 
 def digest(target: str) -> str | None:

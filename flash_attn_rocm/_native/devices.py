@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._machine import PACKAGE, build_info
 from flash_attn_rocm._machine import advice as _advice
 from flash_attn_rocm._machine import gpus as _gpus
@@ -29,10 +30,10 @@ def _explain_absence(where: str, gpu: _advice.Gpu) -> str:
     gpus = _gpus.visible()
     is_smaller = any(other.multiprocessors > gpu.multiprocessors for other in gpus)
     other_gpu = f"{advice} " if is_smaller and (advice := _advice.for_smaller_gpus(gpus)) else ""
-    if not build_info.is_supported(gpu.target):
+    if not manifest.family_of(gpu.target):
         return (
             f"{where}, which flash_attn_rocm does not support. {other_gpu}It supports the CPU, "
-            f"{', '.join(build_info.supported_targets())}, and NVIDIA's sm_{build_info.OLDEST_NVIDIA} and later."
+            f"{', '.join(manifest.AMD_TARGETS)}, and NVIDIA's sm_{manifest.OLDEST_NVIDIA} and later."
         )
     return (
         f"{where}, but this installation of flash_attn_rocm has no kernels for it. {other_gpu}{build_info.describe()} "

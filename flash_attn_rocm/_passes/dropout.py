@@ -34,7 +34,7 @@ def signs(
     queries: int,
     keys: int,
 ) -> torch.Tensor:
-    """Return [batch, heads, queries, keys], padded with zeros: 1 where kernels/dropout.h keeps a key, else -1."""
+    """Return [batch, heads, queries, keys], padded with zeros: 1 where common/dropout.h keeps a key, else -1."""
     _, tokens, heads, _ = q.shape
     entry, head, query = (torch.arange(count, device=q.device) for count in (batch, heads, queries))
     first_rows = entry * heads * tokens if query_offsets is None else query_offsets[:-1]

@@ -38,7 +38,7 @@ using Half = _Float16;
 #define FAR_OPTIONAL_BRANCH()
 #endif
 
-#include "common.h"
+#include "common/basics.h"
 
 namespace far {
 

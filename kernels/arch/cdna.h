@@ -4,6 +4,7 @@
 
 #define FAR_WAVE_SIZE 64
 #include "arch/amdgcn.h"
+#include "tiles/cdna.h"
 
 namespace far {
 

@@ -11,7 +11,7 @@
 #define FAR_LOOP_TRIPS(count)
 #define FAR_OPTIONAL_BRANCH()
 
-#include "common.h"
+#include "common/basics.h"
 
 namespace far {
 
@@ -27,7 +27,7 @@ struct alignas(kCount == 3               ? sizeof(T)
 using Chunk = Vector<u32, 4>;
 
 constexpr u32 kWholeWave = 0xffffffff;
-constexpr bool kIsHopper = __CUDA_ARCH__ == 900;
+constexpr bool kIsSm90 = __CUDA_ARCH__ == 900;
 
 // A reduction ends in a uniform register, which leaves the largest tiles the registers to read operands ahead.
 FAR_DEVICE int uniform(int value) { return __reduce_max_sync(__activemask(), value); }
@@ -41,12 +41,13 @@ FAR_DEVICE u32 lane_index() { return threadIdx.x % FAR_WAVE_SIZE; }
 FAR_DEVICE int wave_index() { return static_cast<int>(threadIdx.x / FAR_WAVE_SIZE); }
 FAR_DEVICE void workgroup_barrier() { __syncthreads(); }
 
-// On Hopper the planner may let a kernel start once all workgroups of the one before it have released it, or ended.
+// Programmatic dependent launch: a kernel may start once all workgroups of the one before it have released it, or
+// ended.
 FAR_DEVICE void release_next_kernel() {
-  if constexpr (kIsHopper) asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (kIsSm90) asm volatile("griddepcontrol.launch_dependents;");
 }
 FAR_DEVICE void await_previous_kernel() {
-  if constexpr (kIsHopper) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (kIsSm90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // One waiting workgroup keeps the kernel from ending, and the last to start holds its place for the shortest time.
@@ -56,7 +57,7 @@ FAR_DEVICE void outlast_previous_kernel() {
 
 // For use before a wait. It also makes ptxas work the address out there, which it would put off until after.
 FAR_DEVICE void prefetch(const void *address) {
-  if constexpr (kIsHopper) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  if constexpr (kIsSm90) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // ptxas schedules reads of shared memory well by itself.
@@ -94,7 +95,7 @@ FAR_DEVICE float from_lane_xor(float value, u32 lanes) { return __shfl_xor_sync(
 template <int kBytes, int kRequested>
 FAR_DEVICE char *shared_memory() {
   static_assert(kBytes == kRequested, "the planner's formula must match the kernel's layout");
-  static_assert(kBytes <= (kIsHopper ? 227 : 99) * 1024);
+  static_assert(kBytes <= (kIsSm90 ? 227 : 99) * 1024);
   extern __shared__ Chunk chunks[];
   return reinterpret_cast<char *>(chunks);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/amdgcn.h"
-#include "vector_words.h"
+#include "common/vector_words.h"
 
 namespace far {
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arch/wmma.h"
+#include "tiles/rdna3.h"
 
 namespace far {
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "arch/wmma.h"
+#include "tiles/rdna4.h"
 
 namespace far {
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from build_tools import ROOT
+from build_tools.from_package import manifest
 
 SAMPLES = Path(__file__).parent / "samples"
 AWKWARD_NAME = "Zoë 测试 (a&b) $x"
@@ -29,6 +30,13 @@ def clean_environment(**extra):
     return {name: value for name, value in os.environ.items() if not _SETTINGS.fullmatch(name)} | extra
 
 
+def _narrow(source, builds):
+    """Gives each family of a copy of the source these builds, an expression of `family`."""
+    with (source / "flash_attn_rocm" / "_manifest.py").open("a", encoding="utf-8") as file:
+        file.write(f"for family in FAMILIES.values():\n    builds = {builds}\n")
+        file.write("    family.builds.clear()\n    family.builds.update(builds)\n")
+
+
 def copy_source(destination):
     """What a fresh clone holds of the product, but with only each kernel's first head size, to save compiling."""
     built = shutil.ignore_patterns("__pycache__", "code_objects", "build_info.json", "*.so", "*.pyd")
@@ -37,9 +45,9 @@ def copy_source(destination):
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE", "README.md"):
         if (ROOT / name).exists():
             shutil.copy(ROOT / name, destination)
-    tiles = destination / "kernels" / "tiles.h"
-    text = re.sub(r"(#define FAR_\w+_HEAD_SIZES [0-9]+),.*", r"\1", tiles.read_text(encoding="utf-8"))
-    tiles.write_text(text, encoding="utf-8")
+    _narrow(
+        destination, "{source._replace(head_sizes=source.head_sizes[:1]): x for source, x in family.builds.items()}"
+    )
     return destination
 
 
@@ -98,14 +106,14 @@ class FakeMachine:
 def hollow_out(source, names):
     """Empties these kernels in a copy of the source, where the real ones would only take longer."""
     for name in names:
-        (source / "kernels" / f"{name}.hip").write_text('extern "C" __attribute__((global)) void nothing() {}\n')
+        (source / "kernels" / manifest.SOURCES[name].file).write_text(
+            'extern "C" __attribute__((global)) void nothing() {}\n'
+        )
 
 
 def build_only(source, names):
     """Makes a copy of the source build no other kernels. Under Wine, even an empty one takes seconds."""
-    with (source / "build_tools" / "kernels.py").open("a", encoding="utf-8") as file:
-        kept = f"{{name: dtypes for name, dtypes in sources.items() if name in {list(names)}}}"
-        file.write(f"FAMILY_SOURCES = {{family: {kept} for family, sources in FAMILY_SOURCES.items()}}\n")
+    _narrow(source, f"{{source: x for source, x in family.builds.items() if source.name in {list(names)}}}")
 
 
 def unoptimised(source):

@@ -10,7 +10,7 @@ from fakes import AWKWARD_NAME
 from build_tools import BuildError, kernels, ninja_file, package, resources, toolchain
 from build_tools.ninja_file import Step, Tool
 
-KERNEL = """#include "tiles.h"
+KERNEL = """#include "value.h"
 #define KERNEL extern "C" __attribute__((global)) void
 KERNEL lean(int *out) { *out = FAR_HEAD_SIZE + VALUE; }
 KERNEL hungry(int *out) {
@@ -30,19 +30,16 @@ def llvm():
 class Project:
     def __init__(self, root, llvm):
         self.sources, self.folder, self.llvm = root / "kernels", root / "build", llvm
-        self.sources.mkdir(parents=True)
-        for name in kernels.KERNEL_SOURCES:
-            (self.sources / f"{name}.hip").write_text(KERNEL)
+        (self.sources / "matrix").mkdir(parents=True)
+        (self.sources / "matrix/forward.hip").write_text(KERNEL)
         self.set_value(1)
 
     def set_value(self, value):
-        sizes = "#define FAR_FORWARD_HEAD_SIZES 32, 64 /* 2 */\n"
-        others = {kernels.sizes_macro(name) for name in kernels.KERNEL_SOURCES if name != "forward"}
-        sizes += "".join(f"#define {macro} 384\n" for macro in sorted(others))
-        (self.sources / "tiles.h").write_text(f"{sizes}#define VALUE {value}\n")
+        (self.sources / "value.h").write_text(f"#define VALUE {value}\n")
 
     def build(self, target="gfx1100"):
-        return kernels.build_code_objects([target], self.folder, dtypes=["fp16"], kernels=self.sources, llvm=self.llvm)
+        subset = {"sources": ["forward", "forward_t1"], "dtypes": ["fp16"], "sizes": [32, 64]}
+        return kernels.build_code_objects([target], self.folder, **subset, kernels=self.sources, llvm=self.llvm)
 
     def build_time(self):
         return self.build()[0].path.stat().st_mtime_ns
@@ -55,8 +52,7 @@ def project(tmp_path, llvm):
 
 def test_names_and_progress(project, capsys):
     names = [item.name for item in project.build()]
-    others = ("wide", "backward", "forward_t1", "forward_t2", "backward_t1", "append")
-    stems = ("forward_fp16_d32", "forward_fp16_d64", *(f"{source}_fp16_d384" for source in others))
+    stems = ("forward_fp16_d32", "forward_fp16_d64", "forward_t1_fp16_d64")
     assert names == [f"gfx1100/{stem}.hsaco" for stem in stems]
     assert re.search(r"\[\d+/\d+\] gfx1100/forward_fp16_d64.s", capsys.readouterr().out)
 

@@ -24,7 +24,8 @@ from fakes import (
     write_program,
 )
 
-from build_tools import kernels, toolchain
+from build_tools import toolchain
+from build_tools.from_package import manifest
 
 pytestmark = [pytest.mark.install, linux_only]
 
@@ -60,7 +61,7 @@ def wheelhouse(tmp_path_factory):
 def release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     source = copy_source(folder / "source")
-    hollow_out(source, set(kernels.KERNEL_SOURCES) - {"wide", "append"})
+    hollow_out(source, set(manifest.SOURCES) - {"wide", "append"})
     run(sys.executable, "-m", "build_tools.release", "--archs=gfx1201", f"--output={folder}", cwd=source)
     return folder
 
@@ -126,7 +127,7 @@ def test_wheel_holds_what_its_platform_needs_and_no_more(release, platform, modu
     sources = {path.relative_to(package).as_posix() for path in package.rglob("*") if path.is_file()}
     built = {module, "build_info.json", *(f"code_objects/{name}" for name in record["kernels"])}
     assert {name.partition("/")[2] for name in names if "dist-info" not in name} == sources | built
-    assert len(record["kernels"]) == len(kernels.variants("gfx1201", release / "source" / "kernels"))
+    assert len(record["kernels"]) == sum(map(len, manifest.FAMILIES["rdna4"].builds.values()))
     assert all(record["kernels"].values())
 
 

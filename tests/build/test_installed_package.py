@@ -113,12 +113,10 @@ def installed_build_info(site, record=b'{"targets": ["gfx1100"]}', origin=None, 
     return module
 
 
-@pytest.mark.parametrize(
-    "record", [b"", b"\xff\x00", b"[1]", b'{"targets": 3, "supported_targets": [4], "reasons": 5}']
-)
+@pytest.mark.parametrize("record", [b"", b"\xff\x00", b"[1]", b'{"targets": 3, "reasons": 5}'])
 def test_damaged_record_falls_back_on_the_files(tmp_path, record):
     info = installed_build_info(tmp_path, record)
-    assert (info.built_targets(), info.supported_targets()) == (["gfx1151"], [])
+    assert info.built_targets() == ["gfx1151"]
     assert "missing or damaged" in info.describe() or "gfx1151" in info.describe()
 
 

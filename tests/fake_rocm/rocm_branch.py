@@ -19,8 +19,8 @@ from support import c_api, cases
 from support.common import at_once, kernels_run
 from support.host_memory import assert_flat, needs_heap_figures
 
-from build_tools.kernels import head_sizes
 from flash_attn_rocm import flash_attn_func
+from flash_attn_rocm._manifest import SOURCES
 from flash_attn_rocm._native import devices
 from flash_attn_rocm._native.extension import native
 from flash_attn_rocm._passes import availability, backward, forward
@@ -63,7 +63,7 @@ def guarded(rocm, monkeypatch):
 
 def install(target, size, dtype="fp16"):
     source = "vector" if target == "gfx1036" or dtype == "fp32" else "forward" if size <= 256 else "wide"
-    size = min(padded for padded in head_sizes(source) if padded >= size)
+    size = min(padded for padded in SOURCES[source].head_sizes if padded >= size)
     return Path(
         shutil.copy(build.code_object(build.Host(), target, source, dtype, size), devices.CODE_OBJECTS / target)
     )

@@ -18,8 +18,8 @@ from support.common import kernels_run
 from support.hip_runtime import Hip, Mirror
 from support.sequence_cases import CacheCase, PackedCase
 
-from build_tools.kernels import DTYPES, KERNEL_SOURCES, head_sizes, variants
 from flash_attn_rocm._machine import build_info
+from flash_attn_rocm._manifest import DTYPES, SOURCES, code_objects
 from flash_attn_rocm._native import devices
 
 LIBRARY = os.environ.get("FLASH_ATTN_ROCM_TEST_HIP_LIBRARY")
@@ -79,7 +79,7 @@ def test_tiny(hip, device, case, dtype):
     with kernels_run() as ran:
         c_api_cases.run_and_check(device, Mirror(hip), case, dtype)
     expected = TINY[case]
-    if ("forward", dtype, 128) not in variants(device.target):  # The vector kernels have fewer entries.
+    if ("forward", dtype, 128) not in code_objects(device.target):  # The vector kernels have fewer entries.
         expected = [re.sub("plain|key_mask", "general", entry) for entry in expected]
         expected = [
             re.sub("forward|wide", "vector", entry).replace("backward", "vector_backward") for entry in expected
@@ -97,10 +97,10 @@ def test_accuracy(hip, device, case, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("source", "size"), [(source, size) for source in KERNEL_SOURCES for size in head_sizes(source)]
+    ("source", "size"), [(source, size) for source in SOURCES for size in SOURCES[source].head_sizes]
 )
 def test_every_kernel(hip, device, source, size, dtype):
-    if (source, dtype, size) not in variants(device.target):
+    if (source, dtype, size) not in code_objects(device.target):
         pytest.skip("this GPU has no such code object")
     with kernels_run() as ran:
         for case in c_api_cases.every_kernel(source, size):

@@ -10,8 +10,8 @@ from support.cases import Case
 from support.common import IS_HOPPER, kernels_run
 from support.sequence_cases import CacheCase
 
-from build_tools.kernels import HALF_DTYPES, variants
 from flash_attn_rocm import flash_attn_func
+from flash_attn_rocm._manifest import HALF_DTYPES, code_objects
 from flash_attn_rocm._selection.loop import shared_loop
 
 if sys.platform != "linux":
@@ -59,7 +59,7 @@ def run_twice(device, case, dtype):
     assert c_api_cases.same_bits(first, c_api_cases.run(device, TorchMemory(), case, dtype))
 
 
-@pytest.mark.parametrize(("source", "dtype", "size"), [x for x in variants("sm_90") if x[0].startswith("hopper")])
+@pytest.mark.parametrize(("source", "dtype", "size"), [x for x in code_objects("sm_90") if x[0].startswith("hopper")])
 def test_every_kernel(source, dtype, size):
     with open_hopper(HOPPER_MULTIPROCESSORS[source]) as device, kernels_run() as ran:
         for case in c_api_cases.every_kernel(source, size):

@@ -9,7 +9,7 @@ from support import c_api, c_api_cases
 from support.common import kernels_run
 from support.hip_runtime import Hip
 
-from build_tools.kernels import DTYPES, variants
+from flash_attn_rocm._manifest import DTYPES, code_objects
 
 if sys.platform != "linux":
     pytest.skip("needs Linux", allow_module_level=True)
@@ -22,7 +22,7 @@ pytestmark = on_nvidia.needed
 CODE_OBJECTS = [
     (target, source, dtype, size)
     for target in TARGETS["fp16"]
-    for source, dtype, size in variants(target)
+    for source, dtype, size in code_objects(target)
     if target in TARGETS[dtype]
 ]
 

@@ -10,7 +10,7 @@ import pytest
 from support.common import IS_HOPPER
 
 from build_tools import ROOT, toolchain
-from build_tools.kernels import DTYPES
+from flash_attn_rocm._manifest import DTYPES
 
 if sys.platform != "linux":
     pytest.skip("needs Linux", allow_module_level=True)

@@ -13,8 +13,9 @@ from support.common import c_compiler
 
 from build_tools import ROOT, report, seal, twins
 from build_tools.hot_loop import hot_loop
-from build_tools.kernels import build_code_objects, head_sizes, split_tiling
+from build_tools.kernels import build_code_objects
 from build_tools.machine_code import read_kernels
+from flash_attn_rocm._manifest import SOURCES
 
 # A whole target takes over a minute, so most are sampled. CI reads all that the limits name on one target per family.
 UP_TO_128 = (32, 40, 48, 64, 80, 96, 128)
@@ -43,7 +44,7 @@ def host_argument_bytes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("argument")
     kinds = ("forward", "backward", "append")
     lines = "".join(f'printf("%zu ", sizeof(far_{kind}_kernel_args));' for kind in kinds)
-    (folder / "size.c").write_text(f'#include <stdio.h>\n#include "forward_args.h"\nint main(void) {{ {lines} }}\n')
+    (folder / "size.c").write_text(f'#include <stdio.h>\n#include "abi/args.h"\nint main(void) {{ {lines} }}\n')
     subprocess.run([*c_compiler(), f"-I{ROOT / 'kernels'}", "size.c", "-o", "size.exe"], cwd=folder, check=True)
     sizes = dict(zip(kinds, map(int, subprocess.check_output([folder / "size.exe"]).split()), strict=True))
     return sizes | dict.fromkeys(("wide", "vector"), sizes["forward"])
@@ -66,7 +67,7 @@ def test_resources(target, host_argument_bytes):
     found = [(item, kernel) for item in code_objects(target) for kernel in read_kernels(item)]
     assert len(found) >= 9
     for item, kernel in found:
-        source = split_tiling(item.source)[0]
+        source = SOURCES[item.source].stem
         assert kernel.argument_bytes == host_argument_bytes[source.removeprefix("vector_")], kernel
         assert kernel.lds_bytes <= 64 * 1024, kernel
         assert kernel.scratch_bytes == 0 or item.head_size > 128, kernel
@@ -79,7 +80,7 @@ def test_resources(target, host_argument_bytes):
 
 
 def test_the_cases_reach_every_head_size():
-    assert head_sizes("forward") == head_sizes("backward") == list(PADDED_HEAD_SIZES)
+    assert SOURCES["forward"].head_sizes == SOURCES["backward"].head_sizes == tuple(PADDED_HEAD_SIZES)
 
 
 # The least share of the products in fp16, by head size.

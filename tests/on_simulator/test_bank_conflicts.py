@@ -9,7 +9,7 @@ from support.c_api_cases import Gradients, Tiled
 from support.cases import Case
 from support.hip_runtime import Mirror
 
-from build_tools.kernels import split_tiling
+from flash_attn_rocm._manifest import SOURCES
 
 if sys.platform != "linux":
     pytest.skip("the lane simulator needs Linux", allow_module_level=True)
@@ -28,7 +28,7 @@ KERNELS = [
 
 @pytest.mark.parametrize(("site", "source"), KERNELS, ids=str)
 def test_no_conflicts(site, source):
-    base, tiling = split_tiling(source)
+    base, tiling = SOURCES[source].stem, SOURCES[source].tiling
     rows = 129 if base == "forward" else 33  # More than any decode tile holds.
     case, hip = Case("one-workgroup", rows, 64, site.size), SimulatedHip()
     case = Tiled(Gradients(case) if "backward" in base else case, tiling)

@@ -54,7 +54,7 @@ OPTIONS = {"softmax_scale": 0.3, "window_size": (-1, -1), "address": torch.Tenso
 def hollow_kernels(tmp_path_factory):
     """Without their loops, kernels that are launched but never run compile much faster."""
     folder = tmp_path_factory.mktemp("hollow")
-    return build.changed_kernels(folder, "entry.h", "FAR_LOOP_ENTRY", r"Loop<Shape>\([^()]*\)\.run\(\)", "")
+    return build.changed_kernels(folder, "common/entry.h", "FAR_LOOP_ENTRY", r"Loop<Shape>\([^()]*\)\.run\(\)", "")
 
 
 def launch(hip, device, q, k, v, out, run_last, **options):

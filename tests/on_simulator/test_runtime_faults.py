@@ -264,7 +264,7 @@ def test_a_code_object_under_anothers_name(bench):
 def test_only_code_objects_of_the_modules_own_sources_run(bench, tmp_path):
     """As when the package is upgraded beneath a running program. The module must be built from today's kernels/."""
     image = bench.file.read_bytes()[:-8]
-    other = build.changed_kernels(tmp_path, "forward_args.h", "struct", "batch, query_length", "query_length, batch")
+    other = build.changed_kernels(tmp_path, "abi/args.h", "struct", "batch, query_length", "query_length, batch")
     with bench.open(c_api.CORE) as device:
         bench.file.write_bytes(seal.sealed(image, seal.sources_digest(other)))
         assert f"{bench.file} is from another build" in str(bench.refusal(device, forward))

@@ -15,7 +15,7 @@ from support.gradient_properties import PROPERTIES
 from support.hip_runtime import Mirror
 from support.sequence_cases import CacheCase, PackedCase
 
-from build_tools.kernels import head_sizes
+from flash_attn_rocm._manifest import SOURCES
 from flash_attn_rocm._native.options import Extras, Scoring
 from flash_attn_rocm._passes import append as _append
 from flash_attn_rocm._passes import backward as _backward
@@ -53,7 +53,7 @@ def slow_when_large(pairs):
 
 
 def assert_all_ran(ran, device, source, site):
-    size = sites.padded(site.size, head_sizes(source))
+    size = sites.padded(site.size, SOURCES[source].head_sizes)
     assert c_api_cases.of_source(ran, source) == device.kernels_in(source, site.dtype, size)
 
 

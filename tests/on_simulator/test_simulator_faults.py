@@ -131,27 +131,33 @@ MUTATIONS = {
     ),
     "cdna-half-a-reduction": Mutation("gfx942", "arch/cdna.h", "across_query", "value, 32", "value, 16", WRONG_RESULT),
     "gfx90a-subnormal-weights": Mutation(
-        "gfx90a", "softmax.h", "int kWeightExponent", "15 - kHeadroom", "0", WRONG_RESULT, SINK
+        "gfx90a", "common/softmax.h", "int kWeightExponent", "15 - kHeadroom", "0", WRONG_RESULT, SINK
     ),
-    "no-barrier-after-keys": Mutation("gfx1100", "forward_loop.h", "void publish_keys", BARRIER),
-    "no-barrier-after-values": Mutation("gfx1201", "forward_loop.h", "void publish_values", BARRIER),
+    "no-barrier-after-keys": Mutation("gfx1100", "matrix/forward_loop.h", "void publish_keys", BARRIER),
+    "no-barrier-after-values": Mutation("gfx1201", "matrix/forward_loop.h", "void publish_values", BARRIER),
     "no-barrier-in-merge": Mutation(
-        "gfx1201", "merge_splits.h", "void merge_splits", BARRIER, case=DECODE, entry="decode"
+        "gfx1201", "common/merge_splits.h", "void merge_splits", BARRIER, case=DECODE, entry="decode"
     ),
-    "wide-no-barrier-before-slab": Mutation("gfx1100", "wide_loop.h", "void publish(", BARRIER, ";", case=WIDE),
-    "wide-no-barrier-after-slab": Mutation("gfx942", "wide_loop.h", "  commit();", BARRIER, case=WIDE),
-    "wide-no-barrier-between-waves": Mutation("gfx1201", "wide_loop.h", "void combine_waves", BARRIER, case=WIDE),
+    "wide-no-barrier-before-slab": Mutation("gfx1100", "matrix/wide_loop.h", "void publish(", BARRIER, ";", case=WIDE),
+    "wide-no-barrier-after-slab": Mutation("gfx942", "matrix/wide_loop.h", "  commit();", BARRIER, case=WIDE),
+    "wide-no-barrier-between-waves": Mutation(
+        "gfx1201", "matrix/wide_loop.h", "void combine_waves", BARRIER, case=WIDE
+    ),
     "vector-no-barrier-after-values": Mutation(
-        "gfx1030", "vector_products.h", "void publish_value_slab", BARRIER, entry="general"
+        "gfx1030", "vector/products.h", "void publish_value_slab", BARRIER, entry="general"
     ),
-    "backward-no-barrier-after-rows": Mutation("gfx1201", "backward_loop.h", "void publish()", BARRIER, case=ALONE),
+    "backward-no-barrier-after-rows": Mutation(
+        "gfx1201", "matrix/backward_loop.h", "void publish()", BARRIER, case=ALONE
+    ),
     "backward-no-barrier-after-columns": Mutation(
-        "gfx1100", "backward_loop.h", "void work_alone", BARRIER, ";", case=ALONE
+        "gfx1100", "matrix/backward_loop.h", "void work_alone", BARRIER, ";", case=ALONE
     ),
-    "backward-no-barrier-in-pairs": Mutation("gfx1100", "backward_loop.h", "void work_in_pairs", BARRIER, case=PAIRED),
+    "backward-no-barrier-in-pairs": Mutation(
+        "gfx1100", "matrix/backward_loop.h", "void work_in_pairs", BARRIER, case=PAIRED
+    ),
     "gfx90a-subnormal-derivatives": Mutation(
         "gfx90a",
-        "wave_sums.h",
+        "matrix/wave_sums.h",
         "bool kHasUnits",
         "kFlushesSubnormals",
         "false",
@@ -159,11 +165,11 @@ MUTATIONS = {
         c_api_cases.FAINT_GRADIENTS,
     ),
     "load-past-last-key": Mutation(
-        "gfx1100", "key_rows.h", "class KeyRows", r"\(rows - 1\)", "rows", "load of 16 bytes out of bounds"
+        "gfx1100", "common/key_rows.h", "class KeyRows", r"\(rows - 1\)", "rows", "load of 16 bytes out of bounds"
     ),
     "load-past-mask": Mutation(
         "gfx1100",
-        "mask.h",
+        "common/mask.h",
         "read_mask",
         "keys - 1",
         "keys",
@@ -173,7 +179,7 @@ MUTATIONS = {
     ),
     "store-past-last-output": Mutation(
         "gfx1201",
-        "merge_splits.h",
+        "common/merge_splits.h",
         "store_lse<kDtype>(args,",
         "output",
         "output + 1",

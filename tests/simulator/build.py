@@ -14,7 +14,9 @@ from pathlib import Path
 
 from support import c_api
 
-from build_tools import ROOT, seal, targets, toolchain
+from build_tools import ROOT, host, seal, toolchain
+from build_tools.kernels import definitions
+from flash_attn_rocm._manifest import SOURCES
 
 HERE = Path(__file__).resolve().parent
 KERNELS = ROOT / "kernels"
@@ -99,13 +101,16 @@ def hip_on_cuda():
 def slow_core():
     """Return the C API with slow_families.c and counted_heap.c in it."""
     compiler, csrc = _host_compiler(), ROOT / "csrc"
-    sources = [path for path in csrc.glob("core/*.c") if path.name != "family.c"]
+    sources = [path for part in ("api", "base", "plan", "hopper", "runtime") for path in csrc.glob(f"{part}/*.c")]
+    sources = [path for path in sources if path not in (csrc / "plan/family.c", csrc / "runtime/os_windows.c")]
     sources += [HERE / "slow_families.c", HERE / "counted_heap.c"]
-    sources += [csrc / "runtime" / name for name in ("gpu.c", "code_file.c", "seal.c", "os_posix.c")]
-    flags = [*_HOST, "-shared", "-Wl,-Bsymbolic", *(f"-I{path}" for path in (csrc, csrc / "include", KERNELS))]
+    flags = [*_HOST, "-shared", "-Wl,-Bsymbolic", *host.include_flags()]
     flags += [f"-D{name}=counted_{name}" for name in ("malloc", "calloc", "free")]
     command = [*compiler, *flags, *(word for source in sources for word in ("-x", "c", source)), "-lm", "-ldl"]
-    library = _make(_folder(compiler, KERNELS, csrc) / "slow_core.so", lambda output: [[*command, "-o", output]])
+    library = _make(
+        _folder(compiler, KERNELS, csrc, ROOT / "build" / "tables") / "slow_core.so",
+        lambda output: [[*command, "-o", output]],
+    )
     return ctypes.CDLL(str(library))
 
 
@@ -144,9 +149,10 @@ class Nvidia:
 
 def code_object(machine, target, source, dtype="fp16", size=0, kernels=KERNELS):
     """Build a source of `kernels`, or the probes, for an AMD target, under the name that the launcher expects."""
-    flags = ["-std=c++20", f"-I{kernels}", "-DFAR_MODELLED_AMDGCN", f"-DFAR_FAMILY={targets.family_of(target)}"]
-    flags += [f"-DFAR_DTYPE={dtype}", f"-DFAR_HEAD_SIZE={size}", f"-D__{target}__"]
-    path = (HERE if source == "probes" else kernels) / f"{source}.hip"
+    is_probes = source == "probes"
+    flags = ["-std=c++20", f"-I{kernels}", "-DFAR_MODELLED_AMDGCN", f"-D__{target}__"]
+    flags += definitions(target, "append" if is_probes else source, dtype, int(size))
+    path = HERE / "probes.hip" if is_probes else kernels / SOURCES[source].file
     output = _folder(machine.compiler, kernels) / target / f"{source}_{dtype}_d{size}.hsaco"
     commands = functools.partial(machine.commands, path, target, flags)
     return _make(output, commands, lambda image: seal.sealed(image, seal.ANY_SOURCES))

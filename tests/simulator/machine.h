@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "forward_args.h"
+#include "abi/args.h"
 #include "primitives.h"
 
 enum { SIM_MOST_LANES = 64, SIM_MOST_THREADS = 1024, SIM_STACK_BYTES = 128 * 1024 };

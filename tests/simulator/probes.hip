@@ -1,5 +1,5 @@
 // Kernels that test the models themselves. Their one buffer is args.q.data.
-#include "entry.h"
+#include "common/entry.h"
 
 using far::thread_index;
 using far::u32;

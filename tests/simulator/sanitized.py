@@ -7,7 +7,7 @@ from support import c_api_cases, torch_api
 from support.c_api_cases import NAMED, every_kernel, with_head_size
 from support.common import kernels_run
 
-from build_tools.kernels import DTYPES, split_tiling, variants
+from flash_attn_rocm._manifest import DTYPES, SOURCES, code_objects
 from flash_attn_rocm._selection.loop import shared_loop
 from simulator import build, on_nvidia
 from simulator.on_nvidia import TARGETS, TorchMemory
@@ -75,12 +75,12 @@ def run_radeon(target):
     dtypes = [dtype for dtype in DTYPES if target in TARGETS[dtype]]
     wanted = [
         (source, dtype, size)
-        for source, dtype, size in variants(target)
+        for source, dtype, size in code_objects(target)
         if dtype in dtypes and (size in SIZES or source == "append")
     ]
     on_nvidia.build_at_once((target, *variant) for variant in wanted)
     with on_nvidia.open_target(target) as device:
-        alternatives = {source for source, _, _ in wanted if split_tiling(source)[1]}
+        alternatives = {source for source, _, _ in wanted if SOURCES[source].tiling}
         more = (case for source in sorted(alternatives) for case in every_kernel(source, 128))
         ran = run_cases(lambda _: device, dtypes, (*CASES, *more))
         assert ran == set().union(*(device.kernels_in(*variant) for variant in wanted))

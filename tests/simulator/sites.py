@@ -11,14 +11,14 @@ from support import c_api_cases
 from support.cases import PADDED_HEAD_SIZES
 from support.ci import IN_CI, LONG
 
-from build_tools.kernels import head_sizes, split_tiling, variants
 from build_tools.targets import family_of
+from flash_attn_rocm._manifest import SOURCES, code_objects
 from simulator.build import KERNELS
 from simulator.stand_in import MATRIX_BUILDS, VECTOR_BUILDS
 
 COMMON_SIZE = 64  # Most cases have this head size, or the smallest.
 MODELS_SIZE = 128  # Most models have this one.
-MATRIX_SIZES, VECTOR_SIZES = head_sizes("forward") + head_sizes("wide"), head_sizes("vector")
+MATRIX_SIZES, VECTOR_SIZES = SOURCES["forward"].head_sizes + SOURCES["wide"].head_sizes, SOURCES["vector"].head_sizes
 
 
 class Site(NamedTuple):
@@ -34,7 +34,7 @@ class Site(NamedTuple):
         """Those of the forward pass, and of the backward pass if this size has one."""
         if self[:2] in MATRIX_BUILDS:
             return ("forward", "backward") if self.size <= PADDED_HEAD_SIZES[-1] else ("wide",)
-        backward = self.size in (VECTOR_SIZES[0], *head_sizes("vector_backward"))
+        backward = self.size in (VECTOR_SIZES[0], *SOURCES["vector_backward"].head_sizes)
         return ("vector", "vector_backward") if backward else ("vector",)
 
 
@@ -44,7 +44,7 @@ def padded(size, sizes):
 
 def _tile_shapes(family, size):
     """Return the family's tiles for a head size, but for read_ahead, which only reorders loads."""
-    text = "".join((KERNELS / "tiles" / name).read_text() for name in (f"{family}.h", "backward.h"))
+    text = (KERNELS / "tiles" / f"{family}.h").read_text()
     tables = "".join(re.findall(rf" far_{family}_\w*tiles\[\] = .*?\n}};", text, re.DOTALL))
     rows = "".join(row for row in tables.split(".head_size = ") if row.startswith(f"{size},"))
     shapes = re.findall(r"(?:\.(decode|queries|keys)\w* = {)?(\.waves.*?)\.read_ahead", rows, re.DOTALL)
@@ -79,8 +79,8 @@ def _vector_sites():
 def _alternative_sites():
     """Yield (site, source). Each family's table is run whole in CI, and else at head size 128. Dtypes take turns."""
     for target in ("gfx1100", "gfx1201", "gfx942", "gfx1030"):
-        built = [(source, size) for source, dtype, size in variants(target) if dtype == "fp16"]
-        for turn, (source, size) in enumerate(item for item in built if split_tiling(item[0])[1]):
+        built = [(source, size) for source, dtype, size in code_objects(target) if dtype == "fp16"]
+        for turn, (source, size) in enumerate(item for item in built if SOURCES[item[0]].tiling):
             if IN_CI or size == MODELS_SIZE:
                 yield Site(target, ("fp16", "bf16")[turn % 2], size), source
 
@@ -94,7 +94,9 @@ def serving(case):
     """Return the matrix sites and the vector sites whose code objects run a case."""
     size, value_size = c_api_cases.sizes(case)
     wide = max(size, value_size) > PADDED_HEAD_SIZES[-1]
-    matrix_size = padded(value_size, head_sizes("wide")) if wide else padded(max(size, value_size), MATRIX_SIZES)
+    matrix_size = (
+        padded(value_size, SOURCES["wide"].head_sizes) if wide else padded(max(size, value_size), MATRIX_SIZES)
+    )
     vector_size = padded(value_size, VECTOR_SIZES)
     return [site for site in MATRIX if site.size == matrix_size], [site for site in VECTOR if site.size == vector_size]
 

@@ -1,7 +1,7 @@
-/* Replaces csrc/core/family.c, and the CPU back end, in a second build of the core. Its GPUs are rated so slow that the
+/* Replaces csrc/plan/family.c, and the CPU back end, in a second build of the core. Its GPUs are rated so slow that the
  * planner cuts even a call that can be simulated into launches. */
 #define far_family_of real_family_of
-#include "core/family.c"
+#include "plan/family.c"
 #undef far_family_of
 
 const far_family *far_family_of(const char *target) {

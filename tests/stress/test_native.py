@@ -10,8 +10,9 @@ import effort
 import pytest
 
 from build_tools import ROOT, kernels, ninja_file, seal, targets, toolchain
-from build_tools.host import INCLUDE_FOLDERS
+from build_tools.host import include_flags
 from build_tools.ninja_file import Step, Tool
+from flash_attn_rocm import _manifest as manifest
 
 pytestmark = [
     pytest.mark.skipif(
@@ -30,9 +31,9 @@ FLAGS = ("-O0", "-g1", "--param=asan-instrumentation-with-call-threshold=0", "-W
 @pytest.fixture(scope="module")
 def program():
     gcc, folder = Tool(("gcc",), toolchain.version_of("gcc")), ROOT / "build" / "stress"
-    sources = [path for part in ("core", "cpu", "runtime") for path in sorted((ROOT / "csrc" / part).glob("*.c"))]
+    sources = [path for path in sorted(ROOT.glob("csrc/*/*.c")) if path.parent.name not in ("python", "windows")]
     sources += sorted(Path(__file__).resolve().with_name("native").glob("*.c*"))
-    flags = [*SANITIZERS, *FLAGS, *(f"-I{ROOT / name}" for name in INCLUDE_FOLDERS)]
+    flags = [*SANITIZERS, *FLAGS, *include_flags()]
     steps = []
     for source in (path for path in sources if path.name != "os_windows.c"):
         output = f"{source.parent.name}-{source.stem}.o"
@@ -53,7 +54,7 @@ def code_objects(tmp_path_factory):
     (sealed := folder / "sealed").write_bytes(seal.sealed(b"no code at all", seal.ANY_SOURCES))
     for target in TARGETS:
         (folder / target).mkdir()
-        for variant in kernels.variants(target):
+        for variant in manifest.code_objects(target):
             os.link(sealed, kernels.CodeObject(target, *variant, folder).path)
     return folder
 

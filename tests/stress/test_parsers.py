@@ -168,7 +168,7 @@ def documents(*keys):
 
 
 @effort.examples(100)
-@given(documents("targets", "supported_targets", "reasons"), documents("url", "vcs_info"))
+@given(documents("targets", "reasons"), documents("url", "vcs_info"))
 @example(DEEP_JSON, DEEP_JSON)
 @example(b"{}", b'{"url": "file://host/a%00b"}')
 def test_the_records_of_an_installation(tmp_path, build_info, origin):
@@ -178,7 +178,7 @@ def test_the_records_of_an_installation(tmp_path, build_info, origin):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(contents)
     with mock.patch.multiple(_build_info, PACKAGE=package, _info=_build_info._info.__wrapped__):
-        assert all(isinstance(name, str) for name in _build_info.built_targets() + _build_info.supported_targets())
+        assert all(isinstance(name, str) for name in _build_info.built_targets())
         assert re.search("built for the CPU|missing or damaged", _build_info.describe())
         assert "gfx1201" in _build_info.rebuild_command("gfx1201")
 

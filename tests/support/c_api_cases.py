@@ -5,11 +5,11 @@ import functools
 
 import torch
 
-from build_tools.kernels import KERNEL_SOURCES, split_tiling
+from flash_attn_rocm._manifest import SOURCES
 from support import c_api, cases, sequence_cases
 from support.sequence_cases import CacheCase, differentiable
 
-DEFAULT_TILING_SOURCES = tuple(source for source in KERNEL_SOURCES if not split_tiling(source)[1])
+DEFAULT_TILING_SOURCES = tuple(source for source in SOURCES if not SOURCES[source].tiling)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +92,7 @@ NAMED = {str(case): case for case in OTHER_SMALL}
 
 def every_kernel(source, size):
     """Return cases that together reach each kernel of a code object."""
-    base, tiling = split_tiling(source)
+    base, tiling = SOURCES[source].stem, SOURCES[source].tiling
     if tiling:
         return tuple(Tiled(case, tiling) for case in _every_alternative_kernel(base, size))
     if source == "append":

@@ -5,9 +5,10 @@ import itertools
 import platform
 from typing import Any
 
+from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._cli.doctor import cases, fixes, installation, text
 from flash_attn_rocm._cli.doctor.worker import ProbeError, Worker
-from flash_attn_rocm._machine import advice, build_info
+from flash_attn_rocm._machine import advice
 
 Report = dict[str, Any]
 
@@ -99,7 +100,7 @@ def _has_kernels(report: Report, device: Report) -> bool:
         _add_problem(report, f"{_describe(device)} runs under ZLUDA.", fix)
     elif report["build"]["code_objects"].get(target):
         return True
-    elif build_info.is_supported(target):
+    elif manifest.family_of(target):
         _add_problem(report, f"This installation has no kernels for {_describe(device)}.", fixes.reinstall(target))
     else:
         _add_problem(report, f"{_describe(device)} is not supported.", fixes.for_unsupported_gpu(_gpus(report)))

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 
+from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._cli.doctor import installation
 from flash_attn_rocm._machine import advice, build_info
 from flash_attn_rocm._machine import variables as _variables
@@ -42,7 +43,7 @@ def for_unseen_gpu(rocm_torch: bool) -> str:
 
 
 def for_unsupported_gpu(gpus: Sequence[Gpu]) -> str:
-    if build_info.is_supported(gpus[advice.largest(gpus)].target) and (hide := advice.for_smaller_gpus(gpus)):
+    if manifest.family_of(gpus[advice.largest(gpus)].target) and (hide := advice.for_smaller_gpus(gpus)):
         return hide
     return "Use another GPU. To hide this one, set HIP_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES to the others' indices."
 

@@ -2,9 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/cluster_plan.h"
-#include "core/device.h"
-#include "core/validate.h"
+#include "api/validate.h"
+#include "runtime/device.h"
 #include "stress.h"
 
 enum { SAMPLES = 20, KIB = 1024 };
@@ -13,14 +12,15 @@ static int checked_launches;
 
 /* The next launches are this grid, unless the mock ran out of patience. */
 static void check_launches(const far_device *device, far_grid grid, const far_geometry *geometry) {
-  const int most_shared = device->family->platform == FAR_HIP    ? 0
-                          : strcmp(device->target, "sm_90") == 0 ? 227 * KIB
-                                                                 : 99 * KIB;
+  const int most_shared = device->facts.family->platform == FAR_HIP ? 0
+                          : strcmp(device->target, "sm_90") == 0    ? 227 * KIB
+                                                                    : 99 * KIB;
   uint64_t done = 0;
   for (; done < grid.blocks && checked_launches < launch_count; checked_launches++) {
     const launch *next = &launches[checked_launches];
     REQUIRE(next->first_block == done && next->threads == (uint32_t)geometry->threads);
-    REQUIRE(next->threads % (uint32_t)device->family->wave_size == 0 && next->shared_bytes <= (uint32_t)most_shared);
+    REQUIRE(next->threads % (uint32_t)device->facts.family->wave_size == 0 &&
+            next->shared_bytes <= (uint32_t)most_shared);
     if (done) tally("further launch");
     done += next->blocks;
   }
@@ -28,11 +28,9 @@ static void check_launches(const far_device *device, far_grid grid, const far_ge
 }
 
 /* Kernels count items in 32 bits. */
-static void check_items(const far_device *device, far_grid grid, const far_geometry *geometry, int64_t items,
-                        int64_t per_block) {
-  const int64_t covered = grid.blocks * per_block;
+static void check_items(const far_stage *stage, int64_t items, int64_t per_block) {
+  const int64_t covered = stage->grid.blocks * per_block;
   REQUIRE(covered >= items && covered - per_block < items && covered <= UINT32_MAX);
-  check_launches(device, grid, geometry);
 }
 
 /* ---- Loop kernels ---- */
@@ -92,138 +90,147 @@ static void check_tiles(uint32_t blocks, const far_geometry *geometry, far_entry
   REQUIRE(next == heads * rows);
 }
 
-static void check_loop(const far_device *device, far_grid grid, const far_variant *variant, far_entry entry,
-                       const far_forward_kernel_args *args) {
-  check_launches(device, grid, &variant->entries[entry]);
-  check_tiles(grid.blocks, &variant->entries[entry], entry, args);
+static far_hopper_kernel_args hopper_args_of(const far_stage *stage) {
+  far_hopper_kernel_args args;
+  memcpy(&args, stage->args.bytes, sizeof args);
+  return args;
 }
 
-static void check_hopper_loop(const far_device *device, const far_variant *variant, const far_hopper_pass *pass) {
-  const far_geometry *geometry = &variant->entries[pass->entry];
-  const far_schedule *schedule = &pass->kernel_args.schedule;
-  check_launches(device, pass->grid, geometry);
-  check_tiles(schedule->whole_tiles + schedule->shared_tiles, geometry, pass->entry, &pass->kernel_args.problem);
-  check_schedule(pass, geometry);
+static void check_loop(const far_stage *stage) {
+  if (stage->box_count == 0) {
+    check_tiles(stage->grid.blocks, &stage->geometry, stage->entry, &stage->args.problem);
+    return;
+  }
+  const far_hopper_kernel_args args = hopper_args_of(stage);
+  check_tiles(args.schedule.whole_tiles + args.schedule.shared_tiles, &stage->geometry, stage->entry, &args.problem);
+  check_schedule(stage, &args);
 }
 
-/* ---- The passes, on normalised arguments ---- */
+/* ---- The passes, on normalised arguments. Each takes all of the plan's stages, in order. ---- */
 
-static void check_hopper_forward(const far_device *device, const far_forward_args *args) {
-  far_hopper_plan plan;
-  far_plan_hopper(device->family, device->multiprocessors, args, &plan);
-  const far_hopper_kernel_args *kernel = &plan.loop.kernel_args;
-  const far_schedule *schedule = &kernel->schedule;
-  check_items(device, plan.reset_grid, &plan.variant.entries[FAR_RESET], schedule->claimed != NULL, 1);
-  check_hopper_loop(device, &plan.variant, &plan.loop);
+static const far_stage *next_stage, *end_of_stages;
+
+static const far_stage *take(far_entry entry) {
+  REQUIRE(next_stage < end_of_stages && next_stage->entry == entry);
+  return next_stage++;
+}
+
+static void check_hopper_forward(const far_forward_args *args, size_t workspace_bytes) {
+  const far_hopper_kernel_args kernel = hopper_args_of(next_stage);
+  const far_schedule *schedule = &kernel.schedule;
+  const int head_size = next_stage->object->head_size;
+  if (schedule->claimed) check_items(take(FAR_RESET), 1, 1);
+  check_loop(take(next_stage->entry));
   if (schedule->shared_tiles == 0) return;
 
-  const uint64_t rows = (uint64_t)(schedule->shared_tiles + schedule->workgroups) * (uint64_t)kernel->tile_rows;
-  const uintptr_t states = (uintptr_t)kernel->problem.partial_states, pieces = (uintptr_t)schedule->pieces;
-  REQUIRE(args->splits == 0 && (void *)kernel->problem.partial_out == args->workspace);
-  REQUIRE(states >= (uintptr_t)args->workspace + rows * (uint64_t)plan.variant.head_size * sizeof(float));
+  const uint64_t rows = (uint64_t)(schedule->shared_tiles + schedule->workgroups) * (uint64_t)kernel.tile_rows;
+  const uintptr_t states = (uintptr_t)kernel.problem.partial_states, pieces = (uintptr_t)schedule->pieces;
+  REQUIRE(args->splits == 0 && (void *)kernel.problem.partial_out == args->workspace);
+  REQUIRE(states >= (uintptr_t)args->workspace + rows * (uint64_t)head_size * sizeof(float));
   REQUIRE(pieces >= states + rows * sizeof(far_softmax_state));
-  REQUIRE(pieces + schedule->shared_tiles * sizeof(far_piece) <= (uintptr_t)args->workspace + args->workspace_bytes);
-  check_items(device, plan.merge_grid, &plan.variant.entries[FAR_MERGE],
-              (int64_t)schedule->shared_tiles * kernel->merged_rows * plan.variant.head_size / FAR_MERGE_CHANNELS,
+  REQUIRE(pieces + schedule->shared_tiles * sizeof(far_piece) <= (uintptr_t)args->workspace + workspace_bytes);
+  check_items(take(FAR_MERGE), (int64_t)schedule->shared_tiles * kernel.merged_rows * head_size / FAR_MERGE_CHANNELS,
               FAR_MERGE_THREADS);
 }
 
-static void check_clusters(const far_device *device, const far_plan *plan, const far_forward_args *args) {
-  const far_geometry *geometry = &plan->variant.entries[plan->entry];
-  REQUIRE(geometry->cluster >= 2 && geometry->cluster <= FAR_LARGEST_CLUSTER);
-  REQUIRE(args->query_length * far_group(args) <= geometry->rows && plan->kernel_args.splits >= 1);
-  REQUIRE(plan->grid.blocks == args->batch * args->key_heads * plan->kernel_args.splits * geometry->cluster);
-  REQUIRE(plan->grid.blocks <= (uint32_t)(device->multiprocessors * geometry->resident));
-  check_launches(device, plan->grid, geometry);
-  tally(plan->kernel_args.splits > 1 ? "clusters with splits" : "clusters");
+static void check_clusters(const far_device *device, const far_stage *stage, const far_forward_args *args) {
+  const int splits = stage->args.problem.splits;
+  REQUIRE(stage->cluster >= 2 && stage->cluster <= FAR_LARGEST_CLUSTER);
+  REQUIRE(args->query_length * far_group(args) <= stage->geometry.rows && splits >= 1);
+  REQUIRE(stage->grid.blocks == args->batch * args->key_heads * splits * stage->cluster);
+  REQUIRE(stage->grid.blocks <= (uint32_t)(device->facts.multiprocessors * stage->geometry.occupancy));
+  tally(splits > 1 ? "clusters with splits" : "clusters");
 }
 
-static void check_forward(const far_device *device, const far_forward_args *args) {
-  const int64_t outputs = far_rows(far_query_extents(args));
-  if (outputs == 0) return;
-  const bool in_clusters = far_suits_clusters(device->family, device->multiprocessors, args);
-  if (!in_clusters && far_suits_hopper(device->family, device->multiprocessors, args)) {
-    check_hopper_forward(device, args);
+static void check_forward(const far_device *device, const far_forward_args *args, size_t workspace_bytes) {
+  const far_source source = next_stage->object->source;
+  if (source == FAR_SOURCE_HOPPER) {
+    check_hopper_forward(args, workspace_bytes);
     return;
   }
-  const far_plan plan =
-      (in_clusters ? far_plan_clusters : far_plan_forward)(device->family, device->multiprocessors, args);
-  const far_forward_kernel_args *kernel = &plan.kernel_args;
-  if (in_clusters) {
-    check_clusters(device, &plan, args);
+  const far_stage *loop = take(next_stage->entry);
+  const far_forward_kernel_args *kernel = &loop->args.problem;
+  if (source == FAR_SOURCE_HOPPER_CLUSTER) {
+    check_clusters(device, loop, args);
   } else {
-    check_loop(device, plan.grid, &plan.variant, plan.entry, kernel);
+    check_loop(loop);
   }
   REQUIRE(args->splits == 0 || kernel->splits <= args->splits);
   if (kernel->splits == 1) return;
 
+  const int64_t outputs = far_rows(far_query_extents(args));
   const uint64_t partials = (uint64_t)(outputs * kernel->splits), states = (uintptr_t)kernel->partial_states;
   REQUIRE((void *)kernel->partial_out == args->workspace);
   REQUIRE(states >= (uintptr_t)args->workspace + partials * (uint64_t)args->value_head_size * sizeof(float));
-  REQUIRE(states + partials * sizeof(far_softmax_state) <= (uintptr_t)args->workspace + args->workspace_bytes);
-  check_items(device, plan.merge_grid, &plan.variant.entries[FAR_MERGE],
-              outputs * args->value_head_size / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS / kernel->merge_slices);
+  REQUIRE(states + partials * sizeof(far_softmax_state) <= (uintptr_t)args->workspace + workspace_bytes);
+  check_items(take(FAR_MERGE), outputs * args->value_head_size / FAR_MERGE_CHANNELS,
+              FAR_MERGE_THREADS / kernel->merge_slices);
 }
 
-static void check_split_gradients(const far_device *device, const far_backward_args *backward,
-                                  const far_backward_plan *plan) {
+static void check_split_gradients(const far_device *device, const far_backward_args *backward, const far_stage *keys,
+                                  size_t workspace_bytes) {
   const far_forward_args *args = backward->forward;
-  const far_forward_kernel_args *kernel = &plan->keys.kernel_args.problem;
+  const far_forward_kernel_args *kernel = &keys->args.problem;
   const int64_t floats = far_rows(far_key_extents(args)) * (args->head_size + args->value_head_size);
   const uintptr_t start = (uintptr_t)args->workspace, partials = (uintptr_t)kernel->partial_out;
   REQUIRE(partials >= start + (uint64_t)far_rows(far_query_extents(args)) * sizeof(float) && partials % 16 == 0);
-  REQUIRE(partials + (uint64_t)(floats * kernel->splits) * sizeof(float) <= start + args->workspace_bytes);
+  REQUIRE(partials + (uint64_t)(floats * kernel->splits) * sizeof(float) <= start + workspace_bytes);
   REQUIRE(floats * kernel->splits <= UINT32_MAX);
-  check_items(device, plan->merge_grid, &plan->variant.entries[FAR_MERGE], floats / FAR_MERGE_CHANNELS,
-              FAR_MERGE_THREADS);
+  check_items(take(FAR_MERGE), floats / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS);
 
   /* The planner's own splits take memory by the size of the GPU, whatever the problem's. */
-  const far_geometry *geometry = &plan->variant.entries[plan->keys.entry];
-  const int64_t most_rows = (int64_t)4 * device->multiprocessors * geometry->resident * geometry->rows;
+  const int64_t most_rows = (int64_t)4 * device->facts.multiprocessors * keys->geometry.occupancy * keys->geometry.rows;
   REQUIRE(backward->splits ? kernel->splits <= backward->splits
                            : far_rows(far_key_extents(args)) * kernel->splits <= most_rows);
   tally("split gradients");
 }
 
-static void check_backward(const far_device *device, far_backward_args *args) {
-  REQUIRE(far_validate_backward(args, true, NULL) == FAR_OK); /* It normalises the strides that choose a kernel. */
-  const int64_t outputs = far_rows(far_query_extents(args->forward));
-  const far_backward_plan plan = far_plan_backward(device->family, device->multiprocessors, args);
-  REQUIRE(args->forward->workspace_bytes >= (size_t)outputs * sizeof(float));
-  const int64_t block_rows = FAR_ROW_KERNEL_THREADS / FAR_DELTA_LANES;
-  const int64_t centres = plan.deltas.kernel_args.key_centres ? args->forward->batch * args->forward->key_heads : 0;
-  REQUIRE(args->has_all_keys || centres == 0);
-  check_items(device, plan.deltas.grid, &plan.variant.entries[FAR_DELTAS], outputs + centres * block_rows, block_rows);
-  if (far_suits_hopper_backward(device->family, args)) {
-    far_hopper_backward_plan hopper;
-    far_plan_hopper_backward(device->family, device->multiprocessors, args, &plan.deltas.kernel_args, &hopper);
-    const far_hopper_pass *loops[] = {&hopper.queries, &hopper.keys};
-    for (int turn = 0; turn < 2; turn++) {
-      const far_hopper_pass *loop = loops[hopper.keys.kernel_args.follows == turn];
-      REQUIRE(loop->kernel_args.follows == turn);
-      check_hopper_loop(device, &hopper.variant, loop);
-    }
-    return;
+static void check_backward(const far_device *device, const far_backward_args *args, size_t workspace_bytes) {
+  const far_forward_args *forward = args->forward;
+  const int64_t outputs = far_rows(far_query_extents(forward)), key_rows = far_rows(far_key_extents(forward));
+  REQUIRE(workspace_bytes >= (size_t)outputs * sizeof(float));
+  if (outputs > 0) {
+    far_stage deltas = *take(FAR_DELTAS);
+    const int64_t centres = deltas.args.backward.key_centres ? forward->batch * forward->key_heads : 0;
+    REQUIRE((args->has_all_keys || centres == 0) && deltas.grid.blocks > centres);
+    deltas.grid.blocks -= (uint32_t)centres; /* The kernel takes those off before it counts rows. */
+    check_items(&deltas, outputs, FAR_ROW_KERNEL_THREADS / FAR_DELTA_LANES);
   }
-  const far_backward_pass *loops[] = {&plan.queries, &plan.keys};
-  const int64_t rows[] = {outputs, far_rows(far_key_extents(args->forward))};
-  for (int turn = 0; turn < 2; turn++) {
-    const int which = plan.keys.kernel_args.follows == turn;
-    const far_backward_pass *loop = loops[which];
-    REQUIRE(loop->kernel_args.follows == turn);
-    /* The first loop is the one that waits for the deltas. */
-    REQUIRE(turn == 1 || rows[which] > 0 || outputs == 0);
-    if (rows[which] > 0) check_loop(device, loop->grid, &plan.variant, loop->entry, &loop->kernel_args.problem);
+  const far_stage *loops[2] = {0}; /* Those of dQ, and of dK and dV. */
+  for (int turn = 0; turn < (outputs > 0) + (key_rows > 0); turn++) {
+    const far_stage *loop = take(next_stage->entry);
+    const int follows = loop->box_count ? hopper_args_of(loop).follows : loop->args.backward.follows;
+    REQUIRE(follows == turn || outputs == 0); /* The first loop is the one that waits for the deltas. */
+    check_loop(loop);
+    loops[loop->entry == FAR_KEYS_PLAIN || loop->entry == FAR_KEYS_GENERAL] = loop;
   }
-  if (plan.keys.kernel_args.problem.splits > 1) check_split_gradients(device, args, &plan);
+  REQUIRE(!loops[0] == !outputs && !loops[1] == !key_rows);
+  if (loops[1] && loops[1]->args.problem.splits > 1) check_split_gradients(device, args, loops[1], workspace_bytes);
 }
 
-static void check_append(const far_device *device, const far_append_args *args) {
-  const far_forward_args *forward = args->forward;
-  const far_append_plan plan = far_plan_append(args);
-  const int64_t rows = forward->batch * forward->appended_keys * forward->key_heads +
-                       (args->rotary_cos ? far_rows(far_query_extents(forward)) : 0);
-  check_items(device, plan.grid, &plan.variant.entries[FAR_GENERAL], rows, FAR_ROW_KERNEL_THREADS / FAR_APPEND_LANES);
+static void check_plan(const far_device *device, call *drawn, const far_forward_args *args) {
+  const int64_t outputs = far_rows(far_query_extents(args));
+  const int64_t appended =
+      args->batch * args->appended_keys * args->key_heads + (drawn->append.rotary_cos ? outputs : 0);
+  const int64_t rows =
+      drawn->pass == APPEND ? appended : outputs + (drawn->pass == BACKWARD) * far_rows(far_key_extents(args));
+  if (rows == 0) return;
+  /* This normalises the strides that choose a kernel. */
+  REQUIRE(drawn->pass != BACKWARD || far_validate_backward(&drawn->backward, true, NULL) == FAR_OK);
+  const far_pass pass = drawn->pass == FORWARD    ? FAR_FORWARD_PASS
+                        : drawn->pass == BACKWARD ? FAR_BACKWARD_PASS
+                                                  : FAR_APPEND_PASS;
+  far_plan plan;
+  REQUIRE(far_plan_call(&device->facts, &(far_call){pass, args, &drawn->backward, &drawn->append}, &plan));
+  REQUIRE(plan.count > 0 && plan.workspace_bytes <= args->workspace_bytes);
+  for (int i = 0; i < plan.count; i++) check_launches(device, plan.stages[i].grid, &plan.stages[i].geometry);
+
+  next_stage = plan.stages;
+  end_of_stages = plan.stages + plan.count;
+  if (pass == FAR_FORWARD_PASS) check_forward(device, args, plan.workspace_bytes);
+  if (pass == FAR_BACKWARD_PASS) check_backward(device, &drawn->backward, plan.workspace_bytes);
+  if (pass == FAR_APPEND_PASS) check_items(take(FAR_GENERAL), appended, FAR_ROW_KERNEL_THREADS / FAR_APPEND_LANES);
+  REQUIRE(next_stage == end_of_stages);
 }
 
 /* Asks without what the header says the answer does not depend on. */
@@ -257,9 +264,7 @@ static void plan_and_check(far_device_info gpu, call drawn) {
   REQUIRE(far_read_problem(&problem, &drawn.forward, true, NULL) == FAR_OK);
   drawn.backward.forward = drawn.append.forward = &problem;
   checked_launches = 0;
-  if (drawn.pass == FORWARD) check_forward(device, &problem);
-  if (drawn.pass == BACKWARD) check_backward(device, &drawn.backward);
-  if (drawn.pass == APPEND) check_append(device, &drawn.append);
+  check_plan(device, &drawn, &problem);
   REQUIRE(checked_launches == launch_count);
 }
 

@@ -8,11 +8,11 @@ static bool has_same_rows(const far_piece *a, const far_piece *b) {
 }
 
 /* Returns how many pieces the tile has. They come in the order of their workgroups. */
-static int check_tile(const far_hopper_pass *pass, const far_geometry *geometry, uint32_t index,
+static int check_tile(const far_stage *stage, const far_hopper_kernel_args *args, uint32_t index,
                       const far_piece *pieces, int count) {
-  const far_forward_kernel_args *problem = &pass->kernel_args.problem;
-  const far_schedule *schedule = &pass->kernel_args.schedule;
-  const workgroup tile = place_workgroup(problem, pass->entry, geometry, index);
+  const far_forward_kernel_args *problem = &args->problem;
+  const far_schedule *schedule = &args->schedule;
+  const workgroup tile = place_workgroup(problem, stage->entry, &stage->geometry, index);
   if (tile.rows == 0) return 0;
   const far_piece rows = {.batch = (int)(tile.head / problem->key_heads),
                           .head = (int)(tile.head % problem->key_heads * problem->group),
@@ -38,11 +38,11 @@ static int check_tile(const far_hopper_pass *pass, const far_geometry *geometry,
   return found;
 }
 
-void check_schedule(const far_hopper_pass *planned, const far_geometry *geometry) {
-  far_hopper_pass pass = *planned;
-  far_schedule *schedule = &pass.kernel_args.schedule;
+void check_schedule(const far_stage *stage, const far_hopper_kernel_args *planned) {
+  far_hopper_kernel_args args = *planned;
+  far_schedule *schedule = &args.schedule;
   const uint32_t tiles = schedule->whole_tiles + schedule->shared_tiles;
-  REQUIRE(pass.grid.blocks == schedule->workgroups && pass.grid.blocks <= pass.grid.blocks_per_launch);
+  REQUIRE(stage->grid.blocks == schedule->workgroups && stage->grid.blocks <= stage->grid.blocks_per_launch);
   REQUIRE((uint64_t)schedule->workgroups * schedule->share < INT32_MAX);
   if (tiles > MOST_PLACED) return;
 
@@ -52,9 +52,9 @@ void check_schedule(const far_hopper_pass *planned, const far_geometry *geometry
   if (schedule->claimed) schedule->claimed = &claimed;
   int count = 0, found = 0;
   for (uint32_t block = 0; block < schedule->workgroups; block++) {
-    count += take_pieces(&pass, geometry, block, pieces + count, MOST_PIECES - count);
+    count += take_pieces(stage, &args, block, pieces + count, MOST_PIECES - count);
   }
-  for (uint32_t index = 0; index < tiles; index++) found += check_tile(&pass, geometry, index, pieces, count);
+  for (uint32_t index = 0; index < tiles; index++) found += check_tile(stage, &args, index, pieces, count);
   REQUIRE(found == count);
   tally(schedule->claimed ? "claimed tiles" : schedule->shared_tiles ? "shared tiles" : "tiles in turn");
 }

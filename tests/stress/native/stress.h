@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "core/hopper_plan.h"
+#include "hopper/planners.h"
 
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
@@ -80,7 +80,7 @@ extern int launch_count;
 
 /* ---- workgroups.cpp ---- */
 
-/* What kernels/work.h gives a workgroup. Rows count from the first of the tensor's key head. */
+/* What kernels/common/work.h gives a workgroup. Rows count from the first of the tensor's key head. */
 typedef struct workgroup {
   int64_t head, first_row, rows, split, key_begin, key_end;
   int64_t first_query, queries, keys; /* Of its sequence. */
@@ -89,15 +89,16 @@ typedef struct workgroup {
 workgroup place_workgroup(const far_forward_kernel_args *args, far_entry entry, const far_geometry *geometry,
                           uint32_t block);
 
-/* The pieces that kernels/hopper_schedule.h gives a workgroup, up to `most`. Returns how many. */
-int take_pieces(const far_hopper_pass *pass, const far_geometry *geometry, uint32_t block, far_piece *pieces, int most);
+/* The pieces that kernels/hopper/schedule.h gives a workgroup, up to `most`. Returns how many. */
+int take_pieces(const far_stage *stage, const far_hopper_kernel_args *args, uint32_t block, far_piece *pieces,
+                int most);
 
 /* ---- schedules.c ---- */
 
 enum { MOST_PLACED = 600 }; /* A larger grid is only sampled. */
 
 /* The pieces of all workgroups are each tile's keys once, and the merge kernel finds those of a shared tile. */
-void check_schedule(const far_hopper_pass *pass, const far_geometry *geometry);
+void check_schedule(const far_stage *stage, const far_hopper_kernel_args *planned);
 
 /* ---- One round of each kind ---- */
 

@@ -23,11 +23,11 @@ bool any_lane(bool);
 static unsigned claim(unsigned *counter) { return (*counter)++; }
 }  // namespace far
 
-#include "hopper_schedule.h"
+#include "hopper/schedule.h"
 
 namespace far {
 
-// Only what work.h needs as a constant is one.
+// Only what common/work.h needs as a constant is one.
 struct Step {
   static inline int kKeys;
   static inline bool kTransposed;
@@ -78,11 +78,12 @@ int take(const far_hopper_kernel_args &args, far_piece *pieces, int most) {
 
 }  // namespace far
 
-int take_pieces(const far_hopper_pass *pass, const far_geometry *geometry, uint32_t block, far_piece *pieces,
+int take_pieces(const far_stage *stage, const far_hopper_kernel_args *args, uint32_t block, far_piece *pieces,
                 int most) {
-  far::enter(pass->entry, geometry, block);
+  const far_geometry *geometry = &stage->geometry;
+  far::enter(stage->entry, geometry, block);
   const auto take = geometry->rows == 64 ? far::take<64> : geometry->rows == 128 ? far::take<128> : far::take<192>;
-  return take(pass->kernel_args, pieces, most);
+  return take(*args, pieces, most);
 }
 
 workgroup place_workgroup(const far_forward_kernel_args *args, far_entry entry, const far_geometry *geometry,

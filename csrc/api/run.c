@@ -1,0 +1,53 @@
+#include "api/run.h"
+
+#include "base/error.h"
+#include "cpu/cpu.h"
+#include "runtime/launch.h"
+
+static bool has_work(const far_call *call) {
+  const far_forward_args *args = call->forward;
+  if (call->pass == FAR_APPEND_PASS) {
+    return args->appended_keys > 0 || (call->append->rotary_cos && args->query_length > 0);
+  }
+  const int64_t keys = call->pass == FAR_BACKWARD_PASS ? far_rows(far_key_extents(args)) : 0;
+  return far_rows(far_query_extents(args)) + keys > 0;
+}
+
+static far_status run_on_cpu(const far_call *call, far_error *error) {
+  static const far_features supported[FAR_PASS_COUNT] = {FAR_CPU_FORWARD_SUPPORTS, FAR_CPU_BACKWARD_SUPPORTS,
+                                                         FAR_CPU_APPEND_SUPPORTS};
+  const far_features needs = far_needs(call->forward);
+  if (needs & ~supported[call->pass]) return far_refuse_features("the CPU", call->pass, needs, error);
+
+  const char *kernel = NULL;
+  FAR_TRY(call->pass == FAR_FORWARD_PASS    ? far_cpu_forward(call->forward, &kernel, error)
+          : call->pass == FAR_BACKWARD_PASS ? far_cpu_backward(call->backward, &kernel, error)
+                                            : far_cpu_append(call->append, &kernel, error));
+  if (!call->forward->uncounted) far_count_call(far_counter_named(kernel));
+  return FAR_OK;
+}
+
+far_status far_run(far_device *device, const far_call *call, size_t *needed_bytes, far_error *error) {
+  if (!has_work(call)) return FAR_OK;
+  if (!device->gpu) return run_on_cpu(call, error);
+
+  const far_forward_args *args = call->forward;
+  far_plan plan;
+  if (!far_plan_call(&device->facts, call, &plan)) {
+    return far_refuse_features(device->target, call->pass, far_needs(args), error);
+  }
+  const size_t given = args->workspace ? args->workspace_bytes : 0;
+  if (given >= plan.workspace_bytes) return far_launch_plan(device, &plan, args, error);
+  if (!needed_bytes) {
+    return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "workspace has %llu bytes; this call needs %llu",
+                    (unsigned long long)given, (unsigned long long)plan.workspace_bytes);
+  }
+  *needed_bytes = plan.workspace_bytes;
+  return FAR_OK;
+}
+
+far_status far_tell_workspace(const far_device *device, const far_call *call, size_t *bytes, far_error *error) {
+  if (!bytes) return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "bytes is NULL");
+  *bytes = device->gpu && has_work(call) ? far_most_workspace(&device->facts, call) : 0;
+  return FAR_OK;
+}

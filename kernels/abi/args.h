@@ -1,0 +1,128 @@
+/* What the host passes to the kernels. Compiled as C11 and as HIP, so it includes nothing. */
+#ifndef FAR_ABI_ARGS_H
+#define FAR_ABI_ARGS_H
+
+/* [batch, tokens, heads, head_size]. Strides count bytes; all are multiples of 16, as is `data`. */
+typedef struct far_kernel_tensor {
+  char *data;
+  long long batch_stride;
+  long long token_stride;
+  long long head_stride;
+} far_kernel_tensor;
+
+typedef enum far_mask_kind {
+  FAR_NO_MASK,
+  FAR_BOOL_MASK,  /* Non-zero keeps the key. */
+  FAR_HALF_MASK,  /* Added; the 16-bit dtype of q. */
+  FAR_FLOAT_MASK, /* Added. */
+} far_mask_kind;
+
+/* [batch, query heads, query_length, key_length], aligned to its elements only. Strides count bytes. */
+typedef struct far_kernel_mask {
+  const char *data;
+  long long batch_stride;
+  long long head_stride;
+  long long query_stride;
+  long long key_stride;
+  int kind;        /* A far_mask_kind. */
+  int paired_keys; /* Keys are dense, and each even key is aligned to two elements. */
+} far_kernel_mask;
+
+/* How each batch entry finds lengths of its own; all pointers are null in a dense problem. See far_forward_args.
+ * A packed problem has batch 1 and its totals as lengths, or with a block_table the room in it as key_length. */
+typedef struct far_kernel_sequences {
+  const int *query_offsets, *key_offsets;
+  const int *key_starts, *key_lengths, *key_batches;
+  const int *block_table;
+  int count; /* Of packed sequences. */
+  int appended_keys, cache_entries;
+  int block_table_stride, page_blocks;  /* A page holds page_blocks times FAR_BLOCK keys. */
+  unsigned page_multiplier, page_shift; /* n / page_blocks is n * page_multiplier >> page_shift, for n below 2^31. */
+} far_kernel_sequences;
+
+/* A row's softmax over some of its keys: the sum, in the kernel's unit of weight, of exp(logit_scale * (score - max)).
+ */
+typedef struct far_softmax_state {
+  float max;
+  float sum;
+  float rounded_sum; /* Of the weights as the second product takes them; 0 unless kSumsRoundedWeights and out_remainder.
+                      */
+} far_softmax_state;
+
+typedef struct far_forward_kernel_args {
+  far_kernel_tensor q, k, v, out;
+  float *lse;                /* Null, or [outputs], where outputs = batch * query heads * query_length. */
+  float *lse_remainder;      /* Null, or the same. */
+  char *out_remainder;       /* Null, or [outputs, value_head_size] in the output's 16 bits. */
+  const float *alibi_slopes; /* Null, or [query heads] per batch entry. */
+  long long alibi_batch_stride;
+  far_kernel_mask mask;
+  far_kernel_sequences sequences;
+
+  const unsigned long long *dropout_seed; /* Null without dropout. */
+  unsigned dropout_threshold;
+  float kept_scale; /* 1 / (1 - dropout_p) */
+
+  /* With splits > 1, each workgroup leaves its share of the keys here, and the merge kernel finishes. */
+  float *partial_out;                /* [outputs, splits, value_head_size], not yet divided by the sum. */
+  far_softmax_state *partial_states; /* [outputs, splits] */
+
+  int batch, query_length, key_length, key_heads;
+  int head_size, value_head_size; /* Multiples of 8. */
+  int group; /* Query heads per key head. A key head's rows are its (token, head of the group) pairs, token-major. */
+  int window_left, window_right; /* Never negative; huge when unlimited. */
+
+  int row_tiles;         /* Workgroups along a key head's rows. */
+  int splits;            /* Workgroups along its keys. */
+  int heads_per_section; /* Key heads whose workgroups are interleaved in launch order. */
+  int merge_slices;      /* Threads of the merge kernel that share one output's splits; a power of two. */
+  unsigned first_block;  /* Where this launch starts, when one grid cannot hold all the workgroups. */
+
+  /* The plain kernel keeps raw products as scores and leaves the softmax scale in logit_scale.
+   * The others multiply by score_scale first (softmax scale / softcap, when capped), and logit_scale is 1. */
+  float score_scale, softcap, logit_scale;
+} far_forward_kernel_args;
+
+/* The gradients of the rows of problem.q. Those of K and V come from the transposed problem, in which keys and queries
+ * have traded places: its q is K, its k is Q and its v is the output's gradient, with lengths, windows and mask strides
+ * to match. Its LSE is still one for each true query. It alone may be split; a row of its partial_out then has the
+ * channels of both gradients, already scaled, and there are no partial_states. */
+typedef struct far_backward_kernel_args {
+  far_forward_kernel_args problem;
+  far_kernel_tensor partner;      /* Meets problem.v as problem.q meets problem.k: the output's gradient, or V. */
+  far_kernel_tensor gradients[2]; /* Of problem.q, and in the transposed problem of the partner. */
+  const float *lse_gradient;      /* Null, or [outputs]. */
+  float *deltas;                  /* [outputs]: the output times its gradient, less the LSE's gradient. */
+  float *key_centres;             /* Null, or [sequences.count, key_heads, head_size]; see gradients/residues.h. */
+
+  /* Only for fp16 on a matrix unit that takes subnormals as zero: [outputs]. The deltas' kernel copies each row of the
+   * output's gradient to its gradients[0], counted in this power of two, and the loops read that copy. */
+  float *gradient_units;
+
+  int passing_heads; /* Heads of problem.k for each of problem.q: in the transposed problem, the group. */
+  float softmax_scale;
+  int follows; /* This loop is the second of the two. */
+} far_backward_kernel_args;
+
+/* See far_append_args. problem.out takes the rotated queries. These tensors are aligned to their elements only. */
+typedef struct far_append_kernel_args {
+  far_forward_kernel_args problem;
+  far_kernel_tensor new_k, new_v;
+  const char *rotary_cos, *rotary_sin;
+  int rotary_positions, rotary_size, rotary_interleaved; /* rotary_size is 0 without rotation. */
+  int queries_advance;
+} far_append_kernel_args;
+
+/* Beyond this size, a score's last bits matter to its probability. */
+#define FAR_HUGE_LSE 512.0F
+
+enum {
+  FAR_ROW_KERNEL_THREADS = 256, /* The kernels that append, and that find the deltas, */
+  FAR_APPEND_LANES = 64,        /* give each row so many threads. */
+  FAR_DELTA_LANES = 8,
+  FAR_MERGE_THREADS = 128,
+  FAR_MERGE_CHANNELS = 4, /* Per thread, */
+  FAR_SLICE_SPLITS = 2,   /* which reads so many splits at once. */
+};
+
+#endif

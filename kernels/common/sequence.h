@@ -1,0 +1,100 @@
+// One batch entry's queries and keys. Lengths and indices in device memory may hold anything. A sequence with a bad one
+// is not sound: it has no keys, and its rows become NaN.
+#pragma once
+
+#include "abi/args.h"
+#include "common/basics.h"
+
+namespace far {
+
+struct Sequence {
+  int entry;  // Its place in the slopes and the block table.
+  int first_query, queries;
+  int key_batch, first_key, keys;
+  bool is_sound;
+};
+
+FAR_DEVICE constexpr bool is_within(int value, int least, int most) { return value >= least && value <= most; }
+
+// How many keys a cache entry held before the append.
+FAR_DEVICE int cached_keys(const far_forward_kernel_args &args, int entry) {
+  const far_kernel_sequences &all = args.sequences;
+  return all.key_lengths ? all.key_lengths[entry] : args.key_length - all.appended_keys;
+}
+
+FAR_DEVICE Sequence batched_sequence(const far_forward_kernel_args &args, int entry) {
+  const far_kernel_sequences &all = args.sequences;
+  const int cached = cached_keys(args, entry);
+  const int start = all.key_starts ? all.key_starts[entry] : 0;
+  const int batch = all.key_batches ? all.key_batches[entry] : entry;
+  const bool is_sound = is_within(cached, 0, args.key_length - all.appended_keys) &&
+                        is_within(start, 0, cached + all.appended_keys) &&
+                        (!all.key_batches || is_within(batch, 0, all.cache_entries - 1));
+  if (!is_sound) return {entry, 0, args.query_length, 0, 0, 0, false};
+  return {entry, 0, args.query_length, batch, start, cached + all.appended_keys - start, true};
+}
+
+// Whether offset `index` of count + 1 has jumped ahead: the next two continue from the one before it, and stay below
+// it. Its sequence would swallow sound ones.
+FAR_DEVICE bool jumps_ahead(const int *offsets, int count, int index) {
+  const auto at = [&](int further) { return offsets[clamped(index + further, 0, count)]; };
+  const int before = at(-1), own = at(0), next = at(1), after_next = at(2);
+  const int least = index > 0 ? before : 0;
+  const bool has_two_more = is_within(index, 0, count - 2), continues = is_within(next, least, after_next);
+  return has_two_more & continues & (least < after_next) & (after_next < own);
+}
+
+// The keys of entry `entry` in a packed batch. It has no queries yet.
+FAR_DEVICE Sequence packed_keys(const far_forward_kernel_args &args, int entry) {
+  const far_kernel_sequences &all = args.sequences;
+  const int start = all.key_offsets[entry], end = all.key_offsets[entry + 1];
+  const int first_key = all.block_table ? 0 : start;
+  const bool is_sound = is_within(start, 0, end) && end - start <= args.key_length - first_key &&
+                        !jumps_ahead(all.key_offsets, all.count, entry + 1);
+  return {entry, 0, 0, 0, is_sound ? first_key : 0, is_sound ? end - start : 0, is_sound};
+}
+
+// The packed sequence that has `tile`, which then counts from that sequence's first.
+//
+// The queries before the first sequence and after the last make two more spans, which see no keys. Span s starts at
+// tile s + rows before it / kRows. That leaves it enough tiles and at most one too many, so the grid follows from the
+// totals alone, however uneven the lengths.
+//
+// The search keeps each offset between those that it has seen, so any offsets give every row to exactly one span. One
+// that is out of range, descends or jumps ahead gives way to the one before it, which leaves the other spans as they
+// are.
+template <u32 kRows>
+FAR_DEVICE Sequence packed_sequence(const far_forward_kernel_args &args, u32 &tile) {
+  const far_kernel_sequences &all = args.sequences;
+  const auto offset = [&](int index) { return all.query_offsets[clamped(index, 0, all.count)]; };
+  const auto unless_too_large = [&](int index) {
+    const bool jumps = jumps_ahead(all.query_offsets, all.count, index);
+    return jumps || offset(index) > args.query_length ? 0 : offset(index);
+  };
+  const auto first_tile = [&](int span, u32 first_query) { return span + first_query * args.group / kRows; };
+
+  int span = 0, first_query = 0, end_query = args.query_length;
+  FAR_KEEP_LOOP for (int end = all.count + 2; end - span > 1;) {
+    const int middle = (span + end) / 2;
+    const int listed = larger(unless_too_large(larger(middle - 2, 0)), unless_too_large(middle - 1));
+    const int query = clamped(listed, first_query, end_query);
+    if (first_tile(middle, query) <= tile) {
+      span = middle, first_query = query;
+    } else {
+      end = middle, end_query = query;
+    }
+  }
+  tile -= first_tile(span, first_query);
+
+  const bool is_spare = span == 0 || span > all.count;
+  const bool is_listed =
+      (span == 0 || offset(span - 1) == first_query) && (span > all.count || offset(span) == end_query);
+  Sequence found = packed_keys(args, clamped(span - 1, 0, all.count - 1));
+  found.first_query = first_query;
+  found.queries = end_query - first_query;
+  found.keys = is_listed && !is_spare ? found.keys : 0;
+  found.is_sound = is_listed && (is_spare || found.is_sound);
+  return found;
+}
+
+}  // namespace far

@@ -1,0 +1,87 @@
+// The scalar arithmetic of the online softmax.
+#pragma once
+
+#include "abi/args.h"
+#include "common/elements.h"
+
+namespace far {
+
+// The maximum starts finite, so that a row whose keys are all masked never computes inf - inf. A sum that starts as
+// NaN reaches the row's output and LSE through every merge.
+FAR_DEVICE constexpr far_softmax_state no_keys_yet(bool is_sound = true) {
+  return {.max = kLowest, .sum = is_sound ? 0.0f : kNan, .rounded_sum = 0.0f};
+}
+
+// Rounding the weights to bf16 scales a row's output by rounded_sum / sum. That is within the output's own rounding,
+// but not the remainder's: where V has an offset, it would be most of delta's error.
+template <Dtype kDtype>
+constexpr bool kSumsRoundedWeights = kDtype == Dtype::bf16;
+
+FAR_DEVICE far_softmax_state shrunk(far_softmax_state state, float max, float shrink) {
+  return {max, state.sum * shrink, state.rounded_sum * shrink};
+}
+
+// Packs the remainders of two channels of a finished row.
+template <Dtype kDtype>
+FAR_DEVICE auto remainder_packer(far_softmax_state state) {
+  const bool is_known = kSumsRoundedWeights<kDtype> && state.rounded_sum > 0.0f;
+  const float gain = is_known ? (state.sum - state.rounded_sum) * fast_reciprocal(state.rounded_sum) : 0.0f;
+  return [gain](float first, float second) {
+    const Vector<float, 2> lost = remainders<kDtype>(first, second);
+    if constexpr (!kSumsRoundedWeights<kDtype>) return pack<kDtype>(lost[0], lost[1]);
+    return pack<kDtype>(lost[0] + gain * first, lost[1] + gain * second);
+  };
+}
+
+// Rounded on its own, as in the kernels with options: no compiler fuses this into a following sum. So all kernels agree
+// on the last bit of a huge score.
+FAR_DEVICE float scaled_score(float score, float logit_scale) { return __builtin_fmaf(score, logit_scale, 0.0f); }
+
+// Subtracts before it scales: folding the maximum into one multiply-add would leave the largest weight infinite or
+// zero at scores near 1e10.
+FAR_DEVICE float weight(float score, float max, float logit_scale) {
+  return fast_exp2((score - max) * (logit_scale * kLog2e));
+}
+
+// A key's weight is this power of two larger, and with it the row's sum and output. That uses the top of fp16's range,
+// so that small weights are not subnormal: gfx90a's matrix unit takes those as zero, and elsewhere they lose bits.
+template <Dtype kDtype>
+constexpr int kWeightExponent = kDtype == Dtype::fp16 ? 15 - kHeadroom : 0;
+
+template <Dtype kDtype>
+FAR_DEVICE float key_weight(float score, float max, float logit_scale) {
+  if constexpr (kWeightExponent<kDtype> == 0) {
+    return weight(score, max, logit_scale);
+  } else {
+    return fast_exp2((score - max) * (logit_scale * kLog2e) + kWeightExponent<kDtype>);
+  }
+}
+
+// A row with no keys gives zeros, and an LSE of +inf.
+FAR_DEVICE float normaliser(const far_forward_kernel_args &args, far_softmax_state state) {
+  return state.sum == 0.0f ? 0.0f : args.kept_scale * fast_reciprocal(state.sum);
+}
+
+FAR_DEVICE char *remainder_row(const far_forward_kernel_args &args, i64 output_index) {
+  return args.out_remainder + output_index * args.value_head_size * kHalfBytes;
+}
+
+template <Dtype kDtype>
+FAR_DEVICE void store_lse(const far_forward_kernel_args &args, i64 output_index, far_softmax_state state) {
+  if (!args.lse) return;
+  const float log_sum = fast_log2(state.sum / (1 << kWeightExponent<kDtype>)) * kLn2;
+  const float lse = __builtin_fmaf(state.max, args.logit_scale, log_sum);
+  const float remainder = scaled_score(state.max, args.logit_scale) - lse + log_sum;
+  args.lse[output_index] = state.sum == 0.0f ? kInfinity : lse;
+  if (args.lse_remainder) args.lse_remainder[output_index] = state.sum == 0.0f ? 0.0f : remainder;
+}
+
+// The exponential form cancels near zero, where a large softcap would magnify its error; the series takes over there.
+FAR_DEVICE float hyperbolic_tangent(float x) {
+  const float square = x * x;
+  const float series = x + x * square * (-1.0f / 3 + square * (2.0f / 15));
+  const float exponential = 1.0f - 2.0f * fast_reciprocal(fast_exp2(x * (2 * kLog2e)) + 1.0f);
+  return square < 0.01f ? series : exponential;
+}
+
+}  // namespace far

@@ -1,0 +1,188 @@
+// Which rows and keys a workgroup owns, and where a row lives in memory.
+#pragma once
+
+#include "common/dropout.h"
+#include "common/key_rows.h"
+#include "common/sequence.h"
+
+namespace far {
+
+// One query token of one query head.
+struct Row {
+  int batch, token, head;
+
+  FAR_DEVICE i64 offset_in(const far_kernel_tensor &tensor) const {
+    return batch * tensor.batch_stride + token * tensor.token_stride + head * tensor.head_stride;
+  }
+  FAR_DEVICE char *in(const far_kernel_tensor &tensor) const { return tensor.data + offset_in(tensor); }
+
+  FAR_DEVICE i64 offset_in(const far_kernel_mask &mask) const {
+    return batch * mask.batch_stride + token * mask.query_stride + head * mask.head_stride;
+  }
+  FAR_DEVICE const char *in(const far_kernel_mask &mask) const { return mask.data + offset_in(mask); }
+
+  // The row's index in the LSE and in the partial results, and the row that has an index.
+  FAR_DEVICE i64 output_index(const far_forward_kernel_args &args) const {
+    return (static_cast<i64>(batch) * args.key_heads * args.group + head) * args.query_length + token;
+  }
+  FAR_DEVICE static Row of_output(const far_forward_kernel_args &args, u32 index) {
+    const u32 heads = args.key_heads * args.group, head = index / args.query_length;
+    return {static_cast<int>(head / heads), static_cast<int>(index % args.query_length),
+            static_cast<int>(head % heads)};
+  }
+};
+
+// Where one split of a transposed problem leaves its part of a row's gradient `which`; see far_backward_kernel_args.
+FAR_DEVICE float *partial_gradient(const far_forward_kernel_args &args, u32 output_index, u32 split, int which) {
+  const u32 channels = args.head_size + args.value_head_size;
+  return args.partial_out + ((output_index * args.splits + split) * channels + which * args.head_size);
+}
+
+// A byte offset within one step's keys. The planner sends strides too large for 32 bits to a general kernel.
+template <Mode kMode>
+struct StepOffset {
+  using Type = u32;
+};
+template <>
+struct StepOffset<Mode::general> {
+  using Type = u64;
+};
+
+// S gives kRows per workgroup, kKeys per step, kMode, and whether the problem is kTransposed (see
+// far_backward_kernel_args). Keys count from the sequence's first.
+template <class S>
+class Work {
+ public:
+  int batch, key_head, split;
+  Sequence sequence;
+  int key_begin, key_end;  // The keys to visit; possibly none.
+
+  FAR_DEVICE Work(const far_forward_kernel_args &args, u32 block, bool splits_together = false) : args_(args) {
+    place(block, splits_together);
+
+    const int first_position = position(row(0));
+    const int last_position = position(row(S::kRows - 1));
+    unmasked_begin_ = uniform(last_position - args.window_left);
+    unmasked_end_ = uniform(smaller(first_position + args.window_right + 1, sequence.keys));
+
+    // The splits share out, in whole steps, the keys that some row can see.
+    constexpr int kAlignment = S::kMode == Mode::paged ? FAR_BLOCK : 1;
+    const int begin = larger(first_position - args.window_left, 0) / kAlignment * kAlignment;
+    const int end = larger(begin, smaller(last_position + args.window_right + 1, sequence.keys));
+    const int share = divide_up(divide_up(end - begin, S::kKeys), args.splits) * S::kKeys;
+    key_begin = uniform(begin + split * share);
+    key_end = uniform(smaller(key_begin + share, end));
+  }
+
+  // Field by field: LLVM may keep a block copy, which has a pointer among its integers, in scratch.
+  FAR_DEVICE Work(const Work &other)
+      : batch(other.batch),
+        key_head(other.key_head),
+        split(other.split),
+        sequence(other.sequence),
+        key_begin(other.key_begin),
+        key_end(other.key_end),
+        args_(other.args_),
+        first_row_(other.first_row_),
+        last_row_(other.last_row_),
+        position_shift_(other.position_shift_),
+        unmasked_begin_(other.unmasked_begin_),
+        unmasked_end_(other.unmasked_end_) {}
+
+  // A tile's rows past the last real one repeat it, and are not stored. In a packed problem a tile may have none.
+  FAR_DEVICE bool has_row(int index) const { return first_row_ + index <= last_row_; }
+  FAR_DEVICE Row row(int index) const {
+    const u32 packed = smaller(first_row_ + index, larger(last_row_, 0));
+    const u32 group = S::kTransposed ? 1 : args_.group;
+    return {batch, sequence.first_query + static_cast<int>(packed / group),
+            static_cast<int>(key_head * group + packed % group)};
+  }
+
+  // For all threads. It may wait for memory, so it should follow a loop's first fetch.
+  FAR_DEVICE bool is_sound() const { return sequence.is_sound && (S::kMode != Mode::paged || has_valid_pages()); }
+
+  // The key that a causal mask aligns with a row.
+  FAR_DEVICE int position(Row row) const { return row.token + position_shift_; }
+
+  // The first and the last key that a row at `position` sees.
+  FAR_DEVICE int first_visible(int position) const { return larger(position - args_.window_left, 0); }
+  FAR_DEVICE int last_visible(int position) const { return smaller(position + args_.window_right, sequence.keys - 1); }
+
+  // Whether some row cannot see some key of the step that starts at `key`.
+  FAR_DEVICE bool is_edge(int key) const { return key < unmasked_begin_ || key + S::kKeys > unmasked_end_; }
+
+  FAR_DEVICE float alibi_slope(int head) const {
+    return args_.alibi_slopes ? load_constant(args_.alibi_slopes + sequence.entry * args_.alibi_batch_stride + head)
+                              : 0.0f;
+  }
+
+  FAR_DEVICE far_row_seed dropout_seed(i64 output_index) const {
+    return far_seed_row(load_constant(args_.dropout_seed), load_constant(args_.dropout_seed + 1), output_index);
+  }
+
+  // Up to `keys` rows of one head from `key`, which is below key_end, or for a copy at most that; of each, `row_bytes`
+  // from `first_byte`. kAligned promises that `key` is a whole number of blocks past key_begin.
+  template <bool kAligned = true>
+  FAR_DEVICE auto key_rows(const far_kernel_tensor &tensor, int head, int key, int keys, int first_byte,
+                           int row_bytes) const {
+    const int rows = smaller(key_end - key, keys);
+    if constexpr (S::kMode == Mode::paged) {
+      return PagedKeyRows<kAligned>(tensor, head * tensor.head_stride + first_byte,
+                                    Pages(args_.sequences, sequence.entry), key, rows, row_bytes);
+    } else {
+      const Row first = {sequence.key_batch, sequence.first_key + key, head};
+      return KeyRows<typename StepOffset<S::kMode>::Type>(tensor.data, first.offset_in(tensor) + first_byte,
+                                                          tensor.token_stride, rows, row_bytes);
+    }
+  }
+
+ private:
+  // Launch order, slowest first: section of key heads, split, row tile, head within the section. A section's K and V
+  // stay in cache. Row tiles run in the order that starts the longest first under a causal mask. With `splits_together`
+  // the row tile is slower than the split, which keeps that order where the splits take more than one round.
+  FAR_DEVICE void place(u32 block, bool splits_together) {
+    const u32 row_tiles = args_.row_tiles;
+    const u32 key_heads = args_.key_heads;
+    const u32 section_blocks = args_.heads_per_section * row_tiles * args_.splits;
+    const u32 first_head = block / section_blocks * args_.heads_per_section;
+    const u32 heads = smaller<u32>(args_.heads_per_section, args_.batch * key_heads - first_head);
+    const u32 head = first_head + block % section_blocks % heads;
+    const u32 piece = block % section_blocks / heads;
+    batch = uniform(head / key_heads);
+    key_head = uniform(head % key_heads);
+    split = uniform(splits_together ? piece % args_.splits : piece / row_tiles);
+
+    const u32 rank = splits_together ? piece / args_.splits : piece % row_tiles;
+    u32 tile = uniform(S::kTransposed ? rank : row_tiles - 1 - rank);
+    Sequence found = {batch, 0, args_.query_length, batch, 0, args_.key_length, true};
+    if constexpr (S::kMode != Mode::key_mask) {  // A mask excludes lengths of their own.
+      found = args_.sequences.query_offsets ? packed_sequence<S::kRows>(args_, tile) : batched_sequence(args_, batch);
+    }
+    sequence = {uniform(found.entry),        uniform(found.first_query), uniform(found.queries),
+                uniform(found.key_batch),    uniform(found.first_key),   uniform(found.keys),
+                uniform(found.is_sound) != 0};
+    last_row_ = sequence.queries * args_.group - 1;
+    first_row_ = uniform(smaller<u32>(tile, divide_up(last_row_ + 1, S::kRows)) * S::kRows);
+    position_shift_ = sequence.keys - sequence.queries - sequence.first_query;
+  }
+
+  // The splits share out the pages that any of the sequence's rows sees. A server may have freed those before them.
+  FAR_DEVICE bool has_valid_pages() const {
+    const Pages pages(args_.sequences, sequence.entry);
+    const int first = pages.column(first_visible(sequence.keys - sequence.queries) / FAR_BLOCK);
+    const int end = sequence.keys > 0 ? pages.column((sequence.keys - 1) / FAR_BLOCK) + 1 : 0;
+    bool has_bad_page = false;
+    _Pragma("unroll 4") for (int column = first + split * FAR_WAVE_SIZE + static_cast<int>(lane_index()); column < end;
+                             column += args_.splits * FAR_WAVE_SIZE) {
+      has_bad_page |= !pages.is_valid_column(column);
+    }
+    return !any_lane(has_bad_page);
+  }
+
+  const far_forward_kernel_args &args_;
+  int first_row_, last_row_;  // Of the sequence's rows in this key head.
+  int position_shift_;
+  int unmasked_begin_, unmasked_end_;  // Every row sees these keys.
+};
+
+}  // namespace far

@@ -1,0 +1,132 @@
+// The offset that the keys of one head of a sequence share, for gradients/residues.h.
+//
+// It is a mean of evenly spaced keys that the mask shows, weighted by 1 / length^4. That keeps it within a few lengths
+// of the shortest. The planner asks for it only where every row sees some of those keys, so whatever the others hold,
+// the correction is never much larger than the error that it is meant for. A mean that chance explains counts as 0,
+// which leaves such a dQ exactly as it was.
+#pragma once
+
+#include "common/elements.h"
+#include "common/mask.h"
+#include "common/work.h"
+
+namespace far {
+
+// A workgroup finds one centre. kKeyLanes neighbouring lanes share a key, which keeps the registers as few as the
+// deltas take.
+template <Dtype kDtype, int kHeadSize>
+class KeyCentre {
+  static constexpr int kElements = kChunkBytes / kElementBytes<kDtype>;  // Of a chunk.
+  static constexpr int kChunks = kHeadSize / kElements;
+  static constexpr int kKeyLanes = kChunks <= 8 ? 8 : kChunks <= 16 ? 16 : 32;
+  static constexpr int kLaneChunks = divide_up(kChunks, kKeyLanes), kLaneChannels = kLaneChunks * kElements;
+  static constexpr int kKeysTogether = FAR_ROW_KERNEL_THREADS / kKeyLanes;
+  static constexpr int kAtOnce = 2;  // Keys that a lane reads together.
+  // The longer the sequence, the smaller dQ is beside the keys, and the closer the centre must be.
+  static constexpr int kKeysPerSample = 64, kFewestSamples = 32, kMostSamples = 2048;
+
+  // A lane's sums, each term times its key's weight: of its channels, of 1, and of the squared length.
+  enum { kWeights = kLaneChannels, kSquares, kSums };
+
+ public:
+  FAR_DEVICE KeyCentre(const far_forward_kernel_args &problem, int entry, int head)
+      : problem_(problem),
+        sequence_(problem.sequences.key_offsets ? packed_keys(problem, entry) : batched_sequence(problem, entry)),
+        head_(head),
+        samples_(smaller(sequence_.keys, clamped(sequence_.keys / kKeysPerSample, kFewestSamples, kMostSamples))) {}
+
+  FAR_DEVICE void find(float *centre) {
+    FAR_KEEP_LOOP for (int first = 0; first < samples_; first += kAtOnce * kKeysTogether) {
+      Chunk keys[kAtOnce][kLaneChunks];
+      const auto sample = [&](int i) {
+        return first + i * kKeysTogether + static_cast<int>(thread_index() / kKeyLanes);
+      };
+      FAR_UNROLL for (int i = 0; i < kAtOnce; i++) load(keys[i], key_of(sample(i)));
+      FAR_UNROLL for (int i = 0; i < kAtOnce; i++) add(keys[i], sample(i) < samples_ && is_shown(key_of(sample(i))));
+    }
+    if (!gather()) return;
+
+    const float inverse = fast_reciprocal(sums_[kWeights]);
+    float square = 0.0f;
+    FAR_UNROLL for (int i = 0; i < kLaneChannels; i++) {
+      sums_[i] *= inverse;
+      square += sums_[i] * sums_[i];
+    }
+    const float by_chance = sums_[kSquares] * inverse * 4 * fast_reciprocal(static_cast<float>(larger(samples_, 8)));
+    const bool counts = sum_over_lanes<1, kKeyLanes>(square) > by_chance;  // Not where no key had a weight.
+    FAR_UNROLL for (int i = 0; i < kLaneChannels; i++) {
+      const int channel = first_channel(i / kElements);
+      if (lane_index() < kKeyLanes && channel < problem_.head_size) {
+        centre[channel + i % kElements] = counts ? sums_[i] : 0.0f;
+      }
+    }
+  }
+
+ private:
+  FAR_DEVICE static int first_channel(int chunk) {
+    return (chunk * kKeyLanes + static_cast<int>(lane_index() % kKeyLanes)) * kElements;
+  }
+
+  // Adds up over the workgroup's keys, in a fixed order. Returns whether this is the wave that has the totals.
+  FAR_DEVICE bool gather() {
+    constexpr int kWaves = FAR_ROW_KERNEL_THREADS / FAR_WAVE_SIZE;
+    FAR_SHARED float waves[kWaves][kSums][kKeyLanes];
+    FAR_UNROLL for (int i = 0; i < kSums; i++) {
+      sums_[i] = sum_over_lanes<kKeyLanes, FAR_WAVE_SIZE>(sums_[i]);
+      if (lane_index() < kKeyLanes) waves[wave_index()][i][lane_index()] = sums_[i];
+    }
+    workgroup_barrier();
+    if (wave_index() != 0) return false;
+    FAR_KEEP_LOOP for (int wave = 1; wave < kWaves; wave++) {
+      FAR_UNROLL for (int i = 0; i < kSums; i++) sums_[i] += waves[wave][i][lane_index() % kKeyLanes];
+    }
+    return true;
+  }
+
+  // The samples take in both ends, one of which padding leaves alone.
+  FAR_DEVICE int key_of(int wanted) const {
+    const int sample = smaller(wanted, samples_ - 1);
+    const int half = samples_ / 2, step = static_cast<int>(static_cast<u32>(sequence_.keys) / samples_);
+    return sample < half ? sample * step : sequence_.keys - 1 - (sample - half) * step;
+  }
+
+  // A mask is the same for all rows of the key head here. A finite bias hides a key too, if it is low enough.
+  FAR_DEVICE bool is_shown(int key) const {
+    constexpr float kHidingBias = -16.0f;
+    const char *row = Row{sequence_.entry, 0, head_ * problem_.group}.in(problem_.mask);
+    float bias = 0.0f;
+    with_mask_element(problem_.mask.kind, [&](auto element) {
+      bias = mask_bias<kDtype, decltype(element)>(read_mask<decltype(element)>(problem_, row, key));
+    });
+    return bias > kHidingBias;
+  }
+
+  FAR_DEVICE void load(Chunk (&key)[kLaneChunks], int token) const {
+    const char *row = Row{sequence_.key_batch, sequence_.first_key + token, head_}.in(problem_.k);
+    FAR_UNROLL for (int c = 0; c < kLaneChunks; c++) {
+      const int channel = smaller(first_channel(c), problem_.head_size - kElements);
+      const Chunk chunk = load_as<Chunk>(row + channel * kElementBytes<kDtype>);
+      key[c] = channel == first_channel(c) ? chunk : Chunk{};
+    }
+  }
+
+  // A key of zeros, or one that is not finite, has no weight.
+  FAR_DEVICE void add(const Chunk (&key)[kLaneChunks], bool exists) {
+    const auto element = [&](int i) { return chunk_element<kDtype>(key[i / kElements], i % kElements); };
+    float square = 0.0f;
+    FAR_UNROLL for (int i = 0; i < kLaneChannels; i++) square += element(i) * element(i);
+    square = sum_over_lanes<1, kKeyLanes>(square);
+    const float weight = fast_reciprocal(square * square);
+    if (!(exists && weight > 0.0f && weight < kInfinity)) return;
+    sums_[kWeights] += weight;
+    sums_[kSquares] += weight * square;
+    FAR_UNROLL for (int i = 0; i < kLaneChannels; i++) sums_[i] += weight * element(i);
+  }
+
+  const far_forward_kernel_args &problem_;
+  const Sequence sequence_;
+  const int head_, samples_;
+  float sums_[kSums] = {};
+};
+
+}  // namespace far

@@ -1,0 +1,65 @@
+// Keeps dQ accurate where the keys share an offset.
+//
+// A row's dS add up to the LSE's gradient, which is usually 0. What they add up to beyond that, the row's residue, is
+// delta's error. In dQ = dS K it meets the keys' offset, which may be a thousand times larger than dQ. So each row of
+// dQ loses its residue times the keys' centre; see gradients/key_centres.h.
+#pragma once
+
+#include "common/work.h"
+
+namespace far {
+
+// `sum` is that of the row's dS.
+template <class Args>
+FAR_DEVICE float residue_of(const Args &args, i64 output_index, float sum) {
+  return args.lse_gradient && args.problem.lse[output_index] != kInfinity ? sum - args.lse_gradient[output_index] : sum;
+}
+
+// Two neighbouring channels of a centre. Those past the head size repeat the last, and are never stored.
+FAR_DEVICE Vector<float, 2> centre_pair(const float *centre, int channel, int head_size) {
+  return load_as<Vector<float, 2>>(centre + smaller(channel, head_size - 2));
+}
+
+// The sums of one thread's rows in a loop that makes dQ. Layout is as in Derivatives.
+template <class S, class Layout>
+class Residues {
+ public:
+  // `gradients` is dS without the softcap's slope.
+  template <class Scores>
+  FAR_DEVICE void add(const Scores &gradients) {
+    FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) {
+      FAR_UNROLL for (int c = 0; c < Layout::kColumns; c += 2) {
+        sums_[r] += Layout::get(gradients, r, c) + Layout::get(gradients, r, c + 1);
+      }
+      FAR_OPAQUE("v", sums_[r]);  // Or LLVM adds them up after the next product.
+    }
+  }
+
+  // Under a softcap, delta's error reaches dQ through the row's mean slope. A loop that adds none corrects nothing
+  // then.
+  template <class Scores>
+  FAR_DEVICE void add_slopes(const Scores &probabilities, const Scores &slopes) {
+    FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) {
+      FAR_UNROLL for (int c = 0; c < Layout::kColumns; c++) {
+        mean_slopes_[r] += Layout::get(probabilities, r, c) * Layout::get(slopes, r, c);
+      }
+    }
+  }
+
+  // How many times the centre row r must lose. For all threads.
+  FAR_DEVICE float excess(const far_backward_kernel_args &args, const Work<S> &work, int r) const {
+    const Row row = work.row(fresh(Layout::row_index(r)));
+    const float residue = residue_of(args, row.output_index(args.problem), Layout::row_sum(sums_[r]));
+    return has_options(S::kMode) && args.problem.softcap != 0.0f ? residue * Layout::row_sum(mean_slopes_[r]) : residue;
+  }
+
+  FAR_DEVICE static const float *centre(const far_backward_kernel_args &args, const Work<S> &work) {
+    const i64 head = static_cast<i64>(work.sequence.entry) * args.problem.key_heads + work.key_head;
+    return args.key_centres + head * args.problem.head_size;
+  }
+
+ private:
+  float sums_[Layout::kRows] = {}, mean_slopes_[Layout::kRows] = {};
+};
+
+}  // namespace far

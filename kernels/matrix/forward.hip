@@ -1,0 +1,34 @@
+// The forward pass on a matrix unit, for head sizes up to 256.
+#include "common/entry.h"
+
+#include "common/merge_splits.h"
+#include "matrix/forward_loop.h"
+
+namespace far {
+
+#ifdef FAR_TILING
+constexpr far_tile_set kTiles = built_entry(kFamilyAlternatives->forward[FAR_TILING - 1]);
+#else
+constexpr far_tile_set kTiles = built_entry(kFamilyTiles);
+#endif
+
+using Plain = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.plain, Mode::plain>;
+using KeyMasked = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.plain, Mode::key_mask>;
+using Decode = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.decode, Mode::general>;
+
+FAR_LOOP_ENTRY(forward, plain, ForwardLoop, Plain)
+FAR_LOOP_ENTRY(forward, key_mask, ForwardLoop, KeyMasked)
+FAR_LOOP_ENTRY(forward, decode, ForwardLoop, Decode)
+FAR_ENTRY(forward, merge, FAR_MERGE_THREADS, far_forward_kernel_args) { merge_splits<kBuiltDtype>(args); }
+
+#ifdef FAR_WITH_GENERAL
+using General = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.general, Mode::general>;
+using Paged = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.general, Mode::paged>;
+using PagedDecode = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.decode, Mode::paged>;
+
+FAR_LOOP_ENTRY(forward, general, ForwardLoop, General)
+FAR_LOOP_ENTRY(forward, paged, ForwardLoop, Paged)
+FAR_LOOP_ENTRY(forward, paged_decode, ForwardLoop, PagedDecode)
+#endif
+
+}  // namespace far

@@ -1,0 +1,163 @@
+// The forward pass for every matrix unit, up to head size 256. A wave owns some rows and keeps their outputs in
+// registers; K and V pass through shared memory. docs/architecture.md lists what an arch header provides.
+#pragma once
+
+#include "matrix/key_mask.h"
+#include "matrix/key_stream.h"
+#include "matrix/wave_rows.h"
+
+namespace far {
+
+// Everything that is fixed when a kernel is compiled.
+template <Dtype dtype, int head_size, far_tile tile, Mode mode>
+struct ForwardShape {
+  static constexpr Dtype kDtype = dtype;
+  static constexpr Mode kMode = mode;
+  static constexpr bool kTransposed = false;
+  static constexpr far_tile kTile = tile;
+  static constexpr int kThreads = tile.waves * FAR_WAVE_SIZE;
+  static constexpr int kReadAhead = tile.read_ahead;
+  static constexpr bool kResidentQueries = tile.resident_queries != 0;
+
+  static constexpr int kHeadSize = head_size;
+  static constexpr int kKeys = tile.keys;
+  static constexpr int kQueryBlocks = tile.query_blocks;
+  static constexpr int kKeyBlocks = kKeys / FAR_BLOCK;
+  static constexpr int kChannelBlocks = kHeadSize / FAR_BLOCK;
+  static constexpr int kRows = tile.waves * kQueryBlocks * FAR_BLOCK;
+  static_assert(kKeys % FAR_BLOCK == 0 && kHeadSize % FAR_BLOCK == 0);
+
+  FAR_DEVICE static int first_row() { return wave_index() * kQueryBlocks * FAR_BLOCK; }
+  FAR_DEVICE static constexpr int first_channel(int block) { return block * FAR_BLOCK; }
+};
+
+template <class S>
+class ForwardLoop {
+  // Kernels with options have 64-bit offsets, and larger heads leave no registers.
+  static constexpr bool kHoldsOffsets = kFetchesIntoRegisters && !has_options(S::kMode) && S::kHeadSize <= 128;
+  using Keys = KeyStream<S, RowTile<S::kKeys, S::kHeadSize, S::kThreads>, kHoldsOffsets>;
+  using Values = KeyStream<S, ValueTile<S::kKeys, S::kHeadSize, S::kThreads>, kHoldsOffsets>;
+  using Queries = WaveQueries<S>;
+  using Operand = Matrix::Operand;
+
+ public:
+  using Args = far_forward_kernel_args;
+
+  FAR_DEVICE ForwardLoop(const Args &args, const Work<S> &work)
+      : args_(args), work_(work), rows_(args, work_), key_mask_(args, work_) {}
+
+  // K and V have one buffer each, and each is fetched while the other is in use. The barrier that publishes one also
+  // tells the workgroup that the other is free.
+  FAR_DEVICE void run() {
+    fetch_queries();
+    keys_.start(work_, args_.k, args_.head_size);
+    values_.start(work_, args_.v, args_.value_head_size);
+    if (work_.key_begin < work_.key_end) fetch_keys(work_.key_begin);
+    rows_.begin();
+    queries_.finish(query_memory());
+
+    for (int key = work_.key_begin; key < work_.key_end; key += S::kKeys) {
+      publish_keys();
+      fetch_values(key);
+      score();
+      mask(key);  // Before the next fetch, which a wait for the mask's own loads would drain.
+
+      publish_values();
+      if (key + S::kKeys < work_.key_end) fetch_keys(key + S::kKeys);
+      softmax(key);
+      accumulate();
+    }
+    rows_.for_each_row([&](int q, int r) { rows_.states[q][r] = whole_row<S::kDtype>(rows_.states[q][r]); });
+    rows_.store();
+  }
+
+ private:
+  FAR_DEVICE void score() {
+    Operand queries[S::kQueryBlocks];
+    pipeline<S::kChannelBlocks, S::kKeyBlocks, S::kReadAhead>(
+        [&](int c, int k) { return Keys::key_operand(key_memory(), k, c); },
+        [&](int c, int k, const Operand &keys) {
+          FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
+            if (k == 0) queries[q] = queries_.operand(query_memory(), q, c);
+            rows_.scores[q][k] =
+                Matrix::multiply_add<S::kDtype>(queries[q], keys, c == 0 ? Matrix::Block{} : rows_.scores[q][k]);
+          }
+        });
+    finish_product(rows_.scores);
+  }
+
+  FAR_DEVICE void mask(int key) {
+    if constexpr (has_options(S::kMode)) {
+      rows_.scale_and_cap();
+      rows_.add_biases(key);
+    }
+    key_mask_.apply(mask_memory(), rows_);
+    if (work_.is_edge(key)) rows_.mask_edge(key);
+  }
+
+  FAR_DEVICE void softmax(int key) {
+    float maxima[S::kQueryBlocks][Matrix::kLaneRows];
+    rows_.find_maxima(maxima);
+    rows_.softmax(maxima);
+    rows_.sum_rounded_weights();
+    rows_.drop(key);
+  }
+
+  FAR_DEVICE void accumulate() {
+    Operand weights[S::kQueryBlocks];
+    pipeline<S::kKeyBlocks, S::kChannelBlocks, S::kReadAhead>(
+        [&](int k, int c) { return Values::operand(value_memory(), k, c); },
+        [&](int k, int c, const Operand &values) {
+          FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
+            if (c == 0) weights[q] = Matrix::weight_operand<S::kDtype>(rows_.scores[q][k]);
+            rows_.out[q][c] = Matrix::multiply_add<S::kDtype>(weights[q], values, rows_.out[q][c]);
+          }
+        });
+  }
+
+  // ---- Staging ----
+
+  FAR_DEVICE void fetch_queries() {
+    rows_.for_each_row([&](int q, int r) {
+      queries_.fetch(query_memory(), q, r, work_.row(rows_.row_index(q, r)).in(args_.q), args_.head_size);
+    });
+  }
+
+  FAR_DEVICE void fetch_keys(int key) {
+    key_mask_.fetch(key);  // First, since LLVM waits between the branches for its type.
+    keys_.fetch(key_memory(), work_, args_.k, args_.head_size, key);
+  }
+
+  FAR_DEVICE void publish_keys() {
+    keys_.commit(key_memory());
+    key_mask_.commit(mask_memory());
+    workgroup_barrier();
+  }
+
+  FAR_DEVICE void fetch_values(int key) { values_.fetch(value_memory(), work_, args_.v, args_.value_head_size, key); }
+
+  FAR_DEVICE void publish_values() {
+    values_.commit(value_memory());
+    workgroup_barrier();
+    keys_.forget();  // The last step fetches none, so to the compiler the old ones would stay live through the loop.
+  }
+
+  // V comes first, where the short offsets of its paired stores reach.
+  static constexpr int kSharedBytes = Values::kBytes + Keys::kBytes + Queries::kBytes + KeyMask<S>::kBytes;
+  FAR_DEVICE static char *value_memory() {
+    return shared_memory<kSharedBytes, FAR_NVIDIA_SHARED_BYTES(S::kHeadSize, S::kTile)>();
+  }
+  FAR_DEVICE static char *key_memory() { return value_memory() + Values::kBytes; }
+  FAR_DEVICE static char *query_memory() { return key_memory() + Keys::kBytes; }
+  FAR_DEVICE static char *mask_memory() { return query_memory() + Queries::kBytes; }
+
+  const far_forward_kernel_args &args_;
+  const Work<S> work_;
+  WaveRows<S> rows_;
+  Queries queries_;
+  Keys keys_;
+  Values values_;
+  KeyMask<S> key_mask_;
+};
+
+}  // namespace far

@@ -1,0 +1,168 @@
+// One wave's rows in the forward matrix loops: the online softmax over its scores, and its outputs.
+#pragma once
+
+#include "matrix/wave_scores.h"
+
+namespace far {
+
+// From the sums of one lane's columns to those of the row.
+template <Dtype kDtype>
+FAR_DEVICE far_softmax_state whole_row(far_softmax_state lane) {
+  return {lane.max, Matrix::row_sum(lane.sum), kSumsRoundedWeights<kDtype> ? Matrix::row_sum(lane.rounded_sum) : 0.0f};
+}
+
+// S also gives the wave's kChannelBlocks.
+template <class S>
+class WaveRows : public WaveScores<S> {
+  using Base = WaveScores<S>;
+  using Base::args_, Base::work_;
+  template <class T>
+  using PerRow = Base::template PerRow<T>;
+
+ public:
+  using Base::for_each_row, Base::for_each_score, Base::row_index;
+
+  Matrix::Block out[S::kQueryBlocks][S::kChannelBlocks] = {};
+  PerRow<far_softmax_state> states;  // A lane sums only its own columns.
+
+  FAR_DEVICE WaveRows(const far_forward_kernel_args &args, const Work<S> &work)
+      : Base(args, work), logit_scale_(args.logit_scale) {}
+
+  FAR_DEVICE void begin() {
+    const far_softmax_state state = no_keys_yet(work_.is_sound());
+    for_each_row([&](int q, int r) { states[q][r] = state; });
+  }
+
+  // Over the running maximum and this lane's scores.
+  FAR_DEVICE void find_maxima(PerRow<float> &maxima) {
+    for_each_row([&](int q, int r) { maxima[q][r] = states[q][r].max; });
+    for_each_score([&](float score, int q, int r, int) {
+      maxima[q][r] = fast_max(maxima[q][r], score);
+      return score;
+    });
+  }
+
+  // Turns the scores into weights, relative to running maxima that follow `maxima`.
+  FAR_DEVICE void softmax(const PerRow<float> &maxima) {
+    bool outgrown = false;
+    for_each_row(
+        [&](int q, int r) { outgrown |= (maxima[q][r] - states[q][r].max) * (logit_scale() * kLog2e) > kHeadroom; });
+    if (should_rescale(outgrown)) {
+      for_each_row([&](int q, int r) { rescale(q, r, Matrix::row_max(maxima[q][r])); });
+    }
+    PerRow<Spread> maximum, sum;
+    for_each_row([&](int q, int r) {
+      maximum[q][r] = spread(states[q][r].max);
+      FAR_UNROLL for (int i = 0; i < kIssueWidth; i++) sum[q][r][i] = i == 0 ? states[q][r].sum : -0.0f;
+    });
+    for_each_score([&](float score, int q, int r, int column) {
+      const float result = key_weight<S::kDtype>(score, maximum[q][r][column % kIssueWidth], logit_scale());
+      sum[q][r][column % kIssueWidth] += result;
+      return result;
+    });
+    for_each_row([&](int q, int r) {
+      states[q][r].sum = sum[q][r][0];
+      FAR_UNROLL for (int i = 1; i < kIssueWidth; i++) states[q][r].sum += sum[q][r][i];
+    });
+  }
+
+  FAR_DEVICE void sum_rounded_weights() {
+    if (!kSumsRoundedWeights<S::kDtype> || !args_.out_remainder) [[likely]]
+      return;
+    FAR_OPTIONAL_BRANCH();
+    for_each_score([&](float weight, int q, int r, int) {
+      states[q][r].rounded_sum += bf16_weight(fresh(weight));
+      return weight;
+    });
+  }
+
+  // Dropout, on weights that the sums already have.
+  FAR_DEVICE void drop(int first_key) {
+    if (!has_options(S::kMode) || !args_.dropout_seed) return;
+    FAR_OPTIONAL_BRANCH();
+    const int lane_key = fresh(first_key) + Matrix::first_column();
+    PerRow<far_row_seed> seeds;
+    for_each_row(
+        [&](int q, int r) { seeds[q][r] = work_.dropout_seed(work_.row(fresh(row_index(q, r))).output_index(args_)); });
+    for_each_score([&](float weight, int q, int r, int column) {
+      return far_dropout_draw(seeds[q][r], lane_key + column) < args_.dropout_threshold ? 0.0f : weight;
+    });
+  }
+
+  // `states` must hold whole sums by now. Output block c starts at channel S::first_channel(c).
+  FAR_DEVICE void store() {
+    for_each_row([&](int q, int r) {
+      const int index = fresh(row_index(q, r));
+      const int channels = work_.has_row(index) ? args_.value_head_size : 0;
+      const bool stores_state = channels > 0 && S::first_channel(0) + Matrix::first_column() == 0;
+      const Row row = work_.row(index);
+      if (args_.splits == 1) {
+        store_output(q, r, row, channels);
+        if (stores_state) store_lse<S::kDtype>(args_, row.output_index(args_), states[q][r]);
+      } else {
+        const i64 partial = row.output_index(args_) * args_.splits + work_.split;
+        store_partial(q, r, args_.partial_out + partial * args_.value_head_size, channels);
+        if (stores_state) args_.partial_states[partial] = states[q][r];
+      }
+    });
+  }
+
+ private:
+  // Instructions that issue together must read different register banks, so each gets a copy of a row's numbers.
+  // The largest tiles have the registers for that only while they rescale.
+  static constexpr bool kHasRoom = S::kQueryBlocks <= 2 && S::kQueryBlocks * S::kChannelBlocks <= 12;
+  static constexpr int kIssueWidth = kHasRoom ? Matrix::kIssueWidth : 1;
+  using Spread = Vector<float, kIssueWidth>;
+
+  template <int kWidth = kIssueWidth>
+  FAR_DEVICE static Vector<float, kWidth> spread(float value) {
+    Vector<float, kWidth> copies;
+    FAR_UNROLL for (int i = 0; i < kWidth; i++) copies[i] = value;
+    if constexpr (kWidth > 1) {
+      FAR_OPAQUE("v", copies);
+    }
+    return copies;
+  }
+
+  FAR_DEVICE float logit_scale() const { return S::kMode == Mode::plain ? logit_scale_ : 1.0f; }
+
+  FAR_DEVICE void rescale(int q, int r, float max) {
+    const float shrink = weight(states[q][r].max, max, logit_scale());
+    states[q][r] = shrunk(states[q][r], max, shrink);
+    const auto factor = spread<Matrix::kIssueWidth>(shrink);
+    FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
+      FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
+        if (Matrix::lane_row(e) == r) out[q][c][e] *= factor[e % Matrix::kIssueWidth];
+      }
+    }
+  }
+
+  FAR_DEVICE void store_output(int q, int r, Row row, int channels) {
+    const float factor = normaliser(args_, states[q][r]);
+    FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
+      FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
+        if (Matrix::lane_row(e) == r) out[q][c][e] = fresh(out[q][c][e] * factor);
+      }
+    }
+    const auto store_blocks = [&](char *destination, auto pack_pair) {
+      FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
+        const int channel = S::first_channel(c);
+        Matrix::store_row(destination + channel * kHalfBytes, out[q][c], r, channels - channel, pack_pair);
+      }
+    };
+    if (args_.out_remainder) [[unlikely]] {  // First, or compilers hold the rounded row in registers for it.
+      store_blocks(remainder_row(args_, row.output_index(args_)), remainder_packer<S::kDtype>(states[q][r]));
+    }
+    store_blocks(row.in(args_.out), [](float a, float b) { return pack<S::kDtype>(a, b); });
+  }
+
+  FAR_DEVICE void store_partial(int q, int r, float *destination, int channels) {
+    FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
+      store_floats(destination, S::first_channel(c), out[q][c], r, channels, 1.0f);
+    }
+  }
+
+  Held<float> logit_scale_;
+};
+
+}  // namespace far

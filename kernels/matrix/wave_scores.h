@@ -1,0 +1,167 @@
+// One wave's scores in the matrix loops, and the options that change them.
+//
+// Scores and outputs come in 16 x 16 blocks, of which a lane holds kLaneElements: element e is in the lane's row
+// Matrix::lane_row(e), at key or channel Matrix::first_column() + Matrix::column(e).
+#pragma once
+
+#include "common/mask.h"
+#include "common/softmax.h"
+#include "common/work.h"
+
+namespace far {
+
+// use(i, j, read(i, j)) over a grid, with each shared-memory read issued kReadAhead uses early.
+template <int kOuter, int kInner, int kReadAhead, class Read, class Use>
+FAR_DEVICE void pipeline(Read read, Use use) {
+  constexpr int kCount = kOuter * kInner;
+  Matrix::Operand operands[kCount];
+  FAR_UNROLL for (int next = 0; next < kCount + kReadAhead; next++) {
+    const int current = next - kReadAhead;
+    if (next < kCount) operands[next] = read(next / kInner, next % kInner);
+    Matrix::keep_order();
+    if (current >= 0) use(current / kInner, current % kInner, operands[current]);
+    Matrix::keep_order();
+  }
+}
+
+// Ends a product. Or LLVM sinks it past the next barrier, and holds all of its operands in registers until then.
+template <int kOuter, int kInner>
+FAR_DEVICE void finish_product([[maybe_unused]] Matrix::Block (&blocks)[kOuter][kInner]) {
+  FAR_UNROLL for (int i = 0; i < kOuter; i++) {
+    FAR_UNROLL for (int j = 0; j < kInner; j++) { FAR_OPAQUE("v", blocks[i][j]); }
+  }
+}
+
+// Writes lane row r of the block that starts at `channel`, times `factor`, into a row of `channels` floats.
+FAR_DEVICE void store_floats(float *row, int channel, const Matrix::Block &block, int r, int channels, float factor) {
+  FAR_UNROLL for (int e = 0; e < kLaneElements; e += 2) {
+    const int lane_channel = channel + Matrix::first_column();
+    // Head sizes are whole chunks, so testing the chunk lets neighbouring stores merge.
+    if (Matrix::lane_row(e) == r && lane_channel + Matrix::column(e) / kChunk * kChunk < channels) {
+      store_as(row + lane_channel + Matrix::column(e), Vector<float, 2>{block[e] * factor, block[e + 1] * factor});
+    }
+  }
+}
+
+// S gives the wave's kQueryBlocks and kKeyBlocks, and first_row(), its place in the workgroup's tile.
+template <class S>
+class WaveScores {
+  // With many rows to a lane, finding their options in each step is cheaper than the registers that would hold them.
+  static constexpr bool kHoldsOptions =
+      has_options(S::kMode) && !S::kTransposed && S::kQueryBlocks * Matrix::kLaneRows <= 2;
+
+ public:
+  template <class T>
+  using PerRow = T[S::kQueryBlocks][Matrix::kLaneRows];
+  using Scores = Matrix::Block[S::kQueryBlocks][S::kKeyBlocks];
+
+  Scores scores;
+
+  FAR_DEVICE WaveScores(const far_forward_kernel_args &args, const Work<S> &work) : args_(args), work_(work) {
+    if constexpr (kHoldsOptions) find_options(0);
+  }
+
+  // body(query block, lane row)
+  template <class Body>
+  FAR_DEVICE static void for_each_row(Body body) {
+    FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
+      FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) body(q, r);
+    }
+  }
+
+  // score = body(score, query block, lane row, key relative to the lane's first)
+  template <class Body>
+  FAR_DEVICE void for_each_score(Body body) {
+    FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
+      FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
+        FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
+          scores[q][k][e] = body(scores[q][k][e], q, Matrix::lane_row(e), k * FAR_BLOCK + Matrix::column(e));
+        }
+      }
+    }
+  }
+
+  FAR_DEVICE static int row_index(int q, int r) { return S::first_row() + q * FAR_BLOCK + Matrix::query(r); }
+
+  FAR_DEVICE void scale_and_cap() {
+    for_each_score([&](float score, int, int, int) { return score * args_.score_scale; });
+    if (args_.softcap != 0.0f) {
+      FAR_OPTIONAL_BRANCH();
+      for_each_score([&](float score, int, int, int) { return args_.softcap * hyperbolic_tangent(score); });
+    }
+  }
+
+  // ALiBi, then the user's mask. In a transposed problem they are those of `passing_head`.
+  FAR_DEVICE void add_biases(int first_key, int passing_head = 0) {
+    if (args_.alibi_slopes) {
+      FAR_OPTIONAL_BRANCH();
+      if constexpr (!kHoldsOptions) find_options(passing_head);
+      const int lane_key = first_key + Matrix::first_column();
+      for_each_score([&](float score, int q, int r, int column) {
+        const float distance = static_cast<float>(options_[q][r].position - lane_key) - static_cast<float>(column);
+        return score - options_[q][r].slope * __builtin_fabsf(distance);
+      });
+    }
+    if (S::kMode != Mode::paged && args_.mask.kind != FAR_NO_MASK) {
+      FAR_OPTIONAL_BRANCH();
+      if constexpr (!kHoldsOptions) find_options(passing_head);
+      with_mask_element(args_.mask.kind, [&](auto element) { add_mask<decltype(element)>(first_key); });
+    }
+  }
+
+  // Removes the keys outside each row's window, and those past the end.
+  FAR_DEVICE void mask_edge(int first_key) {
+    FAR_OPTIONAL_BRANCH();
+    const int lane_key = fresh(first_key) + Matrix::first_column();
+    PerRow<int> first, last;
+    for_each_row([&](int q, int r) {
+      const int position = kHoldsOptions ? options_[q][r].position : work_.position(work_.row(fresh(row_index(q, r))));
+      first[q][r] = work_.first_visible(position) - lane_key;
+      last[q][r] = work_.last_visible(position) - lane_key;
+    });
+    for_each_score([&](float score, int q, int r, int column) {
+      return column < first[q][r] || column > last[q][r] ? -kInfinity : score;
+    });
+  }
+
+ protected:
+  const far_forward_kernel_args &args_;
+  const Work<S> work_;  // A copy: a reference to an object that holds one keeps LLVM from putting either in registers.
+
+ private:
+  FAR_DEVICE void find_options(int passing_head) {
+    for_each_row([&](int q, int r) {
+      Row row = work_.row(fresh(row_index(q, r)));
+      if constexpr (S::kTransposed) row.head = passing_head;
+      options_[q][r] = {work_.position(row), work_.alibi_slope(row.head), row.in(args_.mask)};
+    });
+  }
+
+  template <class Element>
+  FAR_DEVICE void add_mask(int first_key) {
+    const int lane_key = fresh(first_key) + Matrix::first_column();
+    const bool in_pairs =
+        kLoadsNeedAlignment ? args_.mask.paired_keys && first_key % 2 == 0 : args_.mask.key_stride == sizeof(Element);
+    if (in_pairs && first_key + S::kKeyBlocks * FAR_BLOCK <= args_.key_length) {
+      // Even and odd elements are neighbouring columns, so each pair is one load.
+      for_each_score([&](float score, int q, int r, int column) {
+        const Element *pair = reinterpret_cast<const Element *>(options_[q][r].mask) + lane_key + column / 2 * 2;
+        return score + mask_bias<S::kDtype, Element>(load_half_of_pair(pair, column % 2));
+      });
+    } else {
+      for_each_score([&](float score, int q, int r, int column) {
+        return score + mask_bias<S::kDtype, Element>(read_mask<Element>(args_, options_[q][r].mask, lane_key + column));
+      });
+    }
+  }
+
+  struct RowOptions {
+    int position;
+    float slope;
+    const char *mask;
+  };
+
+  PerRow<RowOptions> options_;  // Only in kernels that have options.
+};
+
+}  // namespace far

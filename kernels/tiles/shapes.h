@@ -1,0 +1,144 @@
+/* What a tile is. The files beside this one have each family's tables, with a row for each head size in the manifest.
+ * The planner (C11) and the kernels (HIP) both read them. Changing a tile changes speed only. */
+#ifndef FAR_TILES_SHAPES_H
+#define FAR_TILES_SHAPES_H
+
+#ifdef __cplusplus
+#define FAR_TABLE constexpr
+#define FAR_NO_TILE \
+  {                 \
+  }
+#else
+#define FAR_TABLE static const
+#define FAR_NO_TILE {0}
+#endif
+
+enum { FAR_BLOCK = 16 }; /* Queries, keys or channels along one side of a matrix instruction. */
+
+/* matrix/forward.hip: each wave owns some rows, with all their channels. */
+typedef struct far_tile {
+  int waves;            /* Per workgroup. */
+  int query_blocks;     /* Blocks of queries per wave. */
+  int keys;             /* Per step of the loop. */
+  int resident_queries; /* 1 keeps Q in registers as ready operands; 0 saves registers and rebuilds them each step. */
+  int read_ahead;       /* How many operands of K or V are on their way from LDS while one is in use. */
+} far_tile;
+
+typedef struct far_tile_set {
+  int head_size;
+  far_tile plain;   /* The key-mask kernel has this tile too. */
+  far_tile general; /* The paged kernels have these two. */
+  far_tile decode;
+} far_tile_set;
+
+/* matrix/wide.hip: the waves share all rows, and divide a step's keys, then its channels. */
+typedef struct far_wide_tile {
+  int head_size;                  /* Of V. */
+  int waves;                      /* Per workgroup. */
+  int query_blocks;               /* Per workgroup. */
+  int keys;                       /* Per step of the loop. */
+  int score_channels;             /* Of Q and K, in LDS at a time. */
+  int value_keys, value_channels; /* Of V, in LDS at a time. */
+  int buffers;                    /* 2 fills one while the other is read; 1 halves the LDS and doubles the barriers. */
+  int read_ahead;
+} far_wide_tile;
+
+/* vector/forward.hip: a few lanes share some rows, and divide a step's keys, then the channels of V. */
+typedef struct far_vector_tile {
+  int threads;                  /* Per workgroup. */
+  int row_lanes;                /* Threads that share a row. */
+  int thread_rows, thread_keys; /* One thread's tile of scores. */
+  int score_chunks;             /* 16-byte chunks of each row of Q and K, in LDS at a time. */
+  int value_chunks;             /* The same for each row of weights and each channel of V. */
+} far_vector_tile;
+
+typedef struct far_vector_tile_set {
+  int head_size; /* Of V. */
+  far_vector_tile general;
+  far_vector_tile decode;
+} far_vector_tile_set;
+
+/* matrix/backward.hip: each wave, or each pair of waves, owns some queries or some keys. The others pass by. */
+typedef struct far_backward_tile {
+  int waves;    /* Per workgroup. */
+  int roles;    /* 2 divides the work on the same rows between two waves. */
+  int blocks;   /* Blocks of own rows per wave. */
+  int passing;  /* Rows per step of the loop. */
+  int resident; /* Like far_tile's resident_queries. */
+  int read_ahead;
+} far_backward_tile;
+
+typedef struct far_backward_tile_set {
+  int head_size;
+  far_backward_tile queries_plain, queries_general; /* For dQ. */
+  far_backward_tile keys_plain, keys_general;       /* For dK and dV. */
+} far_backward_tile_set;
+
+typedef struct far_vector_backward_tile_set {
+  int head_size;
+  far_vector_tile queries, keys;
+} far_vector_backward_tile_set;
+
+enum { FAR_ALTERNATIVES = 2, FAR_ALTERNATIVE_SIZES = 3, FAR_BACKWARD_ALTERNATIVE_SIZES = 2 };
+
+/* A matrix family's tilings from 1 up, which `tune` tries beside the default. All are estimates: none has been timed.
+ *
+ * In the forward pass, tiling 1 has more rows to a workgroup, so it stages and reads K and V less often. Tiling 2 is
+ * smaller, so more workgroups run at once and short sequences are padded less. Their decode tiles differ in the keys
+ * per step, and through their waves in how many parts the keys are split into. */
+typedef struct far_alternatives {
+  far_tile_set forward[FAR_ALTERNATIVES][FAR_ALTERNATIVE_SIZES];
+  far_backward_tile_set backward[FAR_BACKWARD_ALTERNATIVE_SIZES]; /* Tiling 1. */
+} far_alternatives;
+
+/* NVIDIA kernels take their shared memory at launch. Rows of 16-bit elements are padded by 16 bytes there. */
+#define FAR_NVIDIA_ROWS(rows, columns) ((rows) * (2 * (columns) + 16))
+#define FAR_LARGER(a, b) ((a) > (b) ? (a) : (b))
+
+/* Q, K, V and one step of a key mask. */
+#define FAR_NVIDIA_SHARED_BYTES(head_size, tile) \
+  (FAR_NVIDIA_ROWS((tile).waves * (tile).query_blocks * FAR_BLOCK + 2 * (tile).keys, head_size) + 4 * (tile).keys)
+
+/* The buffers, then the weights and one float per row and wave. */
+#define FAR_NVIDIA_WIDE_SHARED_BYTES(tile)                                                                            \
+  ((tile).buffers * FAR_LARGER(FAR_NVIDIA_ROWS((tile).query_blocks * FAR_BLOCK + (tile).keys, (tile).score_channels), \
+                               FAR_NVIDIA_ROWS((tile).value_keys, (tile).value_channels)) +                           \
+   (tile).query_blocks * FAR_BLOCK * (FAR_NVIDIA_ROWS(1, (tile).keys) + 4 * (tile).waves))
+
+#define FAR_BACKWARD_ROWS(tile) ((tile).waves / (tile).roles * (tile).blocks * FAR_BLOCK)
+
+/* Five floats for each query of the workgroup, or of two steps. */
+#define FAR_BACKWARD_FACT_BYTES(rows, passing, transposed) (20 * ((transposed) ? 2 * (passing) : (rows)))
+
+/* The facts and one buffer; then the second buffer and the trades, with the own rows over them or after them. */
+#define FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, transposed) \
+  (FAR_NVIDIA_ROWS(2 * (tile).passing, head_size) +                 \
+   ((tile).roles - 1) * ((transposed) ? 4 : 8) * FAR_BACKWARD_ROWS(tile) * (tile).passing)
+#define FAR_OVERLAID(a, b, overlaid) ((overlaid) ? FAR_LARGER(a, b) : (a) + (b))
+#define FAR_NVIDIA_BACKWARD_SHARED_BYTES(head_size, tile, transposed)             \
+  (FAR_BACKWARD_FACT_BYTES(FAR_BACKWARD_ROWS(tile), (tile).passing, transposed) + \
+   FAR_NVIDIA_ROWS(2 * (tile).passing, head_size) +                               \
+   FAR_OVERLAID(FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, transposed),      \
+                FAR_NVIDIA_ROWS(2 * FAR_BACKWARD_ROWS(tile), head_size), (tile).resident))
+
+/* A vector workgroup's extents. */
+#define FAR_VECTOR_ROWS(tile) ((tile).threads / (tile).row_lanes * (tile).thread_rows)
+#define FAR_VECTOR_KEYS(tile) ((tile).row_lanes * (tile).thread_keys)
+#define FAR_VECTOR_CHANNELS(head_size, tile) \
+  (((head_size) + (tile).row_lanes - 1) / (tile).row_lanes * (tile).row_lanes)
+
+/* Nine chunks for every eight lines, in whole rows of banks; the rest staggers the planes across the banks. */
+#define FAR_VECTOR_PLANE_BYTES(lines, chunks) ((9 * (lines) + 63) / 64 * 128 + 128 / (chunks))
+#define FAR_VECTOR_SLAB_BYTES(tile, columns, chunks) \
+  ((chunks) * FAR_VECTOR_PLANE_BYTES(FAR_VECTOR_ROWS(tile) + (columns), chunks))
+
+/* Two buffers for either kind of slab, then 16 bytes per row. */
+#define FAR_VECTOR_SHARED_BYTES(head_size, tile)                                                            \
+  (2 * FAR_LARGER(FAR_VECTOR_SLAB_BYTES(tile, FAR_VECTOR_KEYS(tile), (tile).score_chunks),                  \
+                  FAR_VECTOR_SLAB_BYTES(tile, FAR_VECTOR_CHANNELS(head_size, tile), (tile).value_chunks)) + \
+   16 * FAR_VECTOR_ROWS(tile))
+#define FAR_VECTOR_BACKWARD_SHARED_BYTES(head_size, tile, transposed) \
+  (FAR_VECTOR_SHARED_BYTES(head_size, tile) +                         \
+   FAR_BACKWARD_FACT_BYTES(FAR_VECTOR_ROWS(tile), FAR_VECTOR_KEYS(tile), transposed))
+
+#endif

@@ -1,0 +1,132 @@
+// The backward pass on the vector unit. As in matrix/backward_loop.h, one loop gives dQ and, transposed, dK and dV.
+#pragma once
+
+#include "gradients/derivatives.h"
+#include "gradients/residues.h"
+#include "vector/products.h"
+#include "vector/scores.h"
+
+namespace far {
+
+// ThreadScores, as Derivatives wants them.
+template <class S>
+struct ThreadLayout {
+  using Scores = ThreadScores<S>::Scores;
+  static constexpr int kRows = S::kThreadRows, kColumns = S::kThreadKeys;
+
+  FAR_DEVICE static int row_index(int r) { return S::row_index(r); }
+  FAR_DEVICE static float row_sum(float value) {
+    return sum_over_lanes<S::kLaneStride, S::kLaneStride * S::kRowLanes>(value);
+  }
+  FAR_DEVICE static int first_column() { return S::KeyColumns::first(S::row_lane()); }
+  FAR_DEVICE static constexpr int column(int c) { return S::KeyColumns::further(c); }
+  FAR_DEVICE static float get(const Scores &scores, int r, int c) { return scores[r][c]; }
+  FAR_DEVICE static void set(Scores &scores, int r, int c, float value) { scores[r][c] = value; }
+};
+
+template <class S>
+class VectorBackwardLoop {
+  using Products = VectorProducts<S>;
+  using Arithmetic = Derivatives<S, ThreadLayout<S>>;
+  static constexpr int kGradients = S::kTransposed ? 2 : 1;
+
+ public:
+  using Args = far_backward_kernel_args;
+
+  FAR_DEVICE VectorBackwardLoop(const Args &args, const Work<S> &work)
+      : args_(args),
+        work_(work),
+        thread_(args.problem, work, reinterpret_cast<RowOptions *>(memory() + Products::kBytes)),
+        derivatives_(args, work, memory() + kFactsOffset),
+        products_(work, memory()),
+        own_{{work, args.problem.q}, {work, args.partner}} {}
+
+  FAR_DEVICE void run() {
+    const Steps<S> steps(args_, work_);
+    if (steps.has(steps.first())) fetch(steps.first());
+
+    for (Step step = steps.first(); steps.has(step); step = steps.after(step)) {
+      typename Products::Scores differences;
+      derivatives_.commit();
+      products_.score(thread_.scores, own_[0], passing(0, step),
+                      [&] { products_.fetch_score_slab(own_[1], passing(1, step)); });
+      products_.score(differences, own_[1], passing(1, step),
+                      [&] { products_.fetch_value_slab(passing(kGradients - 1, step)); });
+
+      derivatives_.subtract_deltas(differences, step);
+      derivatives_.weigh(thread_, differences, step, derivatives_.needs_care(step));
+
+      if constexpr (S::kTransposed) {
+        derivatives_.make_value_weights(thread_.scores, step);
+        products_.accumulate(sums_[1], thread_.scores, passing(1, step),
+                             [&] { products_.fetch_value_slab(passing(0, step)); });
+      } else {
+        residues_.add(differences);
+      }
+      const Step next = steps.has(steps.after(step)) ? steps.after(step) : step;  // After the last step, in vain.
+      products_.accumulate(sums_[0], differences, passing(0, step), [&] { fetch(next); });
+    }
+    if constexpr (!S::kTransposed) subtract_residues();
+    FAR_UNROLL for (int which = 0; which < kGradients; which++) store(which);
+  }
+
+ private:
+  FAR_DEVICE int channels(int operand) const {
+    return operand == 0 ? args_.problem.head_size : args_.problem.value_head_size;
+  }
+  FAR_DEVICE PassingRows passing(int operand, Step step) const {
+    return {operand == 0 ? args_.problem.k : args_.problem.v, channels(operand), step.head, step.key};
+  }
+
+  FAR_DEVICE void fetch(Step step) {
+    derivatives_.fetch(step);
+    products_.fetch_score_slab(own_[0], passing(0, step));
+  }
+
+  // There are no registers for a softcap's slopes. Only fp16 rounds its weights here, so delta is fairly close anyway.
+  FAR_DEVICE void subtract_residues() {
+    if (!args_.key_centres || derivatives_.is_capped()) return;
+    using Channels = S::ChannelColumns;
+    static_assert(S::kChannelRun % 2 == 0);
+    float excess[S::kThreadRows];
+    thread_.for_each_row([&](int r) { excess[r] = residues_.excess(args_, work_, r); });
+    FAR_UNROLL for (int c = 0; c < S::kThreadChannels; c += 2) {
+      const int channel = Channels::first(S::row_lane()) + Channels::further(c);
+      const Vector<float, 2> pair = centre_pair(residues_.centre(args_, work_), channel, channels(0));
+      thread_.for_each_row(
+          [&](int r) { FAR_UNROLL for (int i = 0; i < 2; i++) sums_[0][r][c + i] -= excess[r] * pair[i]; });
+    }
+  }
+
+  FAR_DEVICE void store(int which) {
+    thread_.for_each_row([&](int r) {
+      const int index = fresh(S::row_index(r));
+      if (!work_.has_row(index)) return;
+      const Row row = work_.row(index);
+      const float scale = derivatives_.gradient_scale(which);
+      if (S::kTransposed && args_.problem.splits > 1) {
+        float *partial = partial_gradient(args_.problem, row.output_index(args_.problem), work_.split, which);
+        store_thread_row<S, Dtype::fp32>(partial, channels(which), sums_[which][r], scale);
+      } else {
+        store_thread_row<S, S::kDtype>(row.in(args_.gradients[which]), channels(which), sums_[which][r], scale);
+      }
+    });
+  }
+
+  static constexpr int kFactsOffset = Products::kBytes + S::kRows * sizeof(RowOptions);
+  FAR_DEVICE static char *memory() {
+    return shared_memory<kFactsOffset + Arithmetic::kBytes,
+                         FAR_VECTOR_BACKWARD_SHARED_BYTES(S::kValueHeadSize, S::kTile, S::kTransposed)>();
+  }
+
+  const Args &args_;
+  const Work<S> work_;
+  ThreadScores<S> thread_;
+  Arithmetic derivatives_;
+  Residues<S, ThreadLayout<S>> residues_;
+  Products products_;
+  const Products::OwnRows own_[2];
+  Products::Sums sums_[kGradients] = {};
+};
+
+}  // namespace far

@@ -1,0 +1,63 @@
+// The forward pass on the vector unit.
+#pragma once
+
+#include "vector/products.h"
+#include "vector/rows.h"
+
+namespace far {
+
+template <class S>
+class VectorLoop {
+  using Products = VectorProducts<S>;
+
+ public:
+  using Args = far_forward_kernel_args;
+
+  FAR_DEVICE VectorLoop(const Args &args, const Work<S> &work)
+      : args_(args),
+        work_(work),
+        rows_(args, work, reinterpret_cast<RowOptions *>(memory() + Products::kBytes)),
+        products_(work, memory()),
+        queries_(work, args.q),
+        k_(args.k),
+        v_(args.v) {}
+
+  FAR_DEVICE void run() {
+    if (work_.key_begin < work_.key_end) products_.fetch_score_slab(queries_, keys(work_.key_begin));
+    rows_.begin();
+
+    for (int key = work_.key_begin; key < work_.key_end; key += S::kKeys) {
+      products_.score(rows_.scores, queries_, keys(key), [&] { products_.fetch_value_slab(values(key)); });
+
+      rows_.scale_and_cap();
+      rows_.add_biases(key);
+      if (work_.is_edge(key)) rows_.mask_edge(key);
+
+      rows_.softmax();
+      rows_.drop(key);
+
+      const int next = key + S::kKeys < work_.key_end ? key + S::kKeys : key;  // After the last step, in vain.
+      products_.accumulate(rows_.out, rows_.scores, values(key),
+                           [&] { products_.fetch_score_slab(queries_, keys(next)); });
+    }
+    rows_.store();
+  }
+
+ private:
+  FAR_DEVICE PassingRows keys(int key) const { return {k_, args_.head_size, work_.key_head, key}; }
+  FAR_DEVICE PassingRows values(int key) const { return {v_, args_.value_head_size, work_.key_head, key}; }
+
+  FAR_DEVICE static char *memory() {
+    return shared_memory<Products::kBytes + S::kRows * sizeof(RowOptions),
+                         FAR_VECTOR_SHARED_BYTES(S::kValueHeadSize, S::kTile)>();
+  }
+
+  const Args &args_;
+  const Work<S> work_;
+  ThreadRows<S> rows_;
+  Products products_;
+  const Products::OwnRows queries_;
+  Held<far_kernel_tensor> k_, v_;
+};
+
+}  // namespace far

@@ -1,0 +1,262 @@
+// The two kinds of matrix product on the vector unit, as register tiles.
+//
+// For scores, the workgroup's own rows and a step's passing rows stream through shared memory a slab of channels at a
+// time. To accumulate, weights and the transpose of the passing rows do, a slab of keys at a time. So shared memory
+// does not grow with the head size of the scores, which is a run-time count, and neither it nor the last step's keys
+// are padded to a whole tile.
+#pragma once
+
+#include "common/work.h"
+#include "vector/slab.h"
+
+namespace far {
+
+template <Dtype dtype, int value_head_size, far_vector_tile tile, Mode mode, bool transposed = false>
+struct VectorShape {
+  using Word = Words<dtype>;
+  static constexpr Dtype kDtype = dtype;
+  static constexpr Mode kMode = mode;  // Never plain: the options' branches cost nothing beside the products.
+  static constexpr bool kTransposed = transposed;
+  static constexpr far_vector_tile kTile = tile;
+  static constexpr int kValueHeadSize = value_head_size;
+  static constexpr int kThreads = tile.threads;
+  static constexpr int kRowLanes = tile.row_lanes;
+  static constexpr int kRowGroups = kThreads / kRowLanes;
+  static constexpr int kScoreChunks = tile.score_chunks;
+  static constexpr int kValueChunks = tile.value_chunks;
+
+  static constexpr int kRows = FAR_VECTOR_ROWS(tile);
+  static constexpr int kKeys = FAR_VECTOR_KEYS(tile);
+  static constexpr int kChannels = FAR_VECTOR_CHANNELS(value_head_size, tile);
+  static_assert(kRowLanes >= 4 && FAR_WAVE_SIZE % kRowLanes == 0 && kThreads % FAR_WAVE_SIZE == 0 &&
+                (kRowLanes != 8 || kRowGroups % 8 == 0));
+
+  // One thread's share.
+  static constexpr int kThreadRows = tile.thread_rows;
+  static constexpr int kThreadKeys = tile.thread_keys;
+  static constexpr int kThreadChannels = kChannels / kRowLanes;
+  static constexpr int kChannelRun = kThreadChannels % 4 == 0 ? 4 : kThreadChannels % 2 == 0 ? 2 : 1;
+  using KeyColumns = Columns<kRowLanes, 2>;
+  using ChannelColumns = Columns<kRowLanes, kChannelRun>;
+  static_assert(kThreadKeys % 2 == 0 && kRowLanes * kChannelRun % 8 == 0);
+
+  // Where a wave has several groups of rows, kPairsLanes makes two alternate lane by lane.
+  static constexpr int kLaneStride = kPairsLanes && kRowLanes < FAR_WAVE_SIZE ? 2 : 1;
+  FAR_DEVICE static int row_lane() { return static_cast<int>(thread_index() / kLaneStride % kRowLanes); }
+  FAR_DEVICE static int row_index(int r) {
+    u32 group = thread_index() / (kLaneStride * kRowLanes) * kLaneStride + thread_index() % kLaneStride;
+    // Four groups that write weights at once would else overlap the next plane's banks.
+    if constexpr (!kPairsLanes && kRowLanes == 8) group = swap_bits<1, 2>(group);
+    return static_cast<int>(group) + r * kRowGroups;
+  }
+};
+
+// The rows of one step in K, or in V.
+struct PassingRows {
+  Held<far_kernel_tensor> tensor;
+  int channels, head, first_key;
+};
+
+// Each slab is fetched into registers while the one before it is in use. So a product's first slab must have been
+// fetched already, and `fetch_next` does that for the product that follows.
+template <class S>
+class VectorProducts {
+  using Word = S::Word;
+  using ScoreSlab = Slab<S, S::kKeys, S::kScoreChunks, typename S::KeyColumns>;
+  using ValueSlab = Slab<S, S::kChannels, S::kValueChunks, typename S::ChannelColumns>;
+
+  using WeightPairs = decltype(Word::weight_pair(0, 0))[S::kThreadRows][S::kThreadKeys / 2];
+
+  static constexpr int kInputBytes = kElementBytes<S::kDtype>;
+  static constexpr int kInputElements = kChunkBytes / kInputBytes;     // Per chunk of global memory,
+  static constexpr int kSlabElements = kChunkWords * Word::kElements;  // and of a slab.
+  static constexpr int kSlabChannels = S::kScoreChunks * kSlabElements;
+  static constexpr int kSlabKeys = S::kValueChunks * kSlabElements;
+  static_assert(S::kKeys % kSlabKeys == 0 && kSlabChannels % kInputElements == 0);
+
+  static constexpr int kLineThreads = kSlabChannels / kInputElements;
+  static constexpr int kPassLines = S::kThreads / kLineThreads;
+  static constexpr int kQueryPasses = (S::kRows + kPassLines - 1) / kPassLines;
+  static constexpr int kKeyPasses = (S::kKeys + kPassLines - 1) / kPassLines;
+  static_assert(kPassLines % 8 == 0);
+
+ public:
+  using Scores = float[S::kThreadRows][S::kThreadKeys];
+  using Sums = float[S::kThreadRows][S::kThreadChannels];
+  static constexpr int kBufferBytes = FAR_LARGER(ScoreSlab::kBytes, ValueSlab::kBytes);
+  static constexpr int kBytes = 2 * kBufferBytes;
+
+  // The workgroup's rows that this thread stages.
+  struct OwnRows {
+    const char *rows[kQueryPasses];
+
+    FAR_DEVICE OwnRows(const Work<S> &work, const far_kernel_tensor &tensor) {
+      FAR_UNROLL for (int pass = 0; pass < kQueryPasses; pass++) rows[pass] =
+          work.row(own_line() + pass * kPassLines).in(tensor);
+    }
+  };
+
+  FAR_DEVICE VectorProducts(const Work<S> &work, char *memory) : work_(work), memory_(memory) {}
+
+  template <class Fetch>
+  FAR_DEVICE void score(Scores &scores, const OwnRows &own, const PassingRows &passing, Fetch fetch_next) {
+    FAR_UNROLL for (int r = 0; r < S::kThreadRows; r++) {
+      FAR_UNROLL for (int k = 0; k < S::kThreadKeys; k++) scores[r][k] = 0.0f;
+    }
+    publish_score_slab();
+    int channel = kSlabChannels;
+    FAR_KEEP_LOOP for (; channel < passing.channels; channel += kSlabChannels) {
+      FAR_LOOP_TRIPS(divide_up(S::kValueHeadSize, kSlabChannels) - 1);
+      fetch_score_slab(own, passing, channel);
+      ScoreSlab::multiply(scores, buffer(), S::kScoreChunks);
+      publish_score_slab();
+    }
+    fetch_next();
+    const u32 last_channels = passing.channels + kSlabChannels - channel;
+    ScoreSlab::multiply(scores, buffer(), last_channels / kSlabElements);
+  }
+
+  template <class Fetch>
+  FAR_DEVICE void accumulate(Sums &sums, const Scores &weights, const PassingRows &passing, Fetch fetch_next) {
+    const int keys = smaller(work_.key_end - passing.first_key, S::kKeys);
+    WeightPairs pairs;
+    FAR_UNROLL for (int r = 0; r < S::kThreadRows; r++) {
+      FAR_UNROLL for (int k = 0; k < S::kThreadKeys; k += 2) {
+        pairs[r][k / 2] = Word::weight_pair(weights[r][k], weights[r][k + 1]);
+        if constexpr (Word::kElements > 1) {
+          FAR_OPAQUE("v", pairs[r][k / 2]);
+        }  // Frees half of their registers now.
+      }
+    }
+    publish_value_slab(pairs, 0);
+    FAR_KEEP_LOOP for (int key = kSlabKeys; key < keys; key += kSlabKeys) {
+      FAR_LOOP_TRIPS(S::kKeys / kSlabKeys - 1);
+      fetch_value_slab(passing, key);
+      ValueSlab::multiply(sums, buffer(), S::kValueChunks);
+      publish_value_slab(pairs, key);
+    }
+    fetch_next();
+    ValueSlab::multiply(sums, buffer(), S::kValueChunks);
+  }
+
+  // Chunks past the head size repeat the last one, and are never multiplied.
+  FAR_DEVICE void fetch_score_slab(const OwnRows &own, const PassingRows &passing, int channel = 0) {
+    const int first_byte = channel * kInputBytes, row_bytes = passing.channels * kInputBytes;
+    const u32 own_byte = smaller<u32>(first_byte + own_chunk() * kChunkBytes, row_bytes - kChunkBytes);
+    FAR_UNROLL for (int pass = 0; pass < kQueryPasses; pass++) fetched_[pass] =
+        load_as<Chunk>(own.rows[pass] + own_byte);
+    const auto keys =
+        work_.key_rows(passing.tensor, passing.head, passing.first_key, S::kKeys, first_byte, row_bytes - first_byte);
+    const u32 line = fresh(own_line());
+    FAR_UNROLL for (int pass = 0; pass < kKeyPasses; pass++) {
+      fetched_[kQueryPasses + pass] = load_as<Chunk>(keys.clamped_address(line, own_chunk(), pass * kPassLines));
+    }
+  }
+
+  // `key` counts from the step's first.
+  FAR_DEVICE void fetch_value_slab(const PassingRows &passing, int key = 0) {
+    const auto values = work_.template key_rows<kSlabKeys % FAR_BLOCK == 0>(
+        passing.tensor, passing.head, passing.first_key + key, kSlabKeys, 0, passing.channels * kInputBytes);
+    const u32 own_key = fresh(own_plane() * kSlabElements + own_word() * Word::kElements);
+    FAR_UNROLL for (int pass = 0; pass < kValuePasses; pass++) {
+      FAR_UNROLL for (int i = 0; i < Word::kElements; i++) {
+        fetched_[pass * Word::kElements + i] =
+            load_as<Chunk>(values.clamped_address(own_key, own_value_chunk() + pass * kPassChunks, i));
+      }
+    }
+  }
+
+ private:
+  // For a chunk that only some threads store. LLVM repeats a wait that some waves skip, where it drains the next fetch.
+  FAR_DEVICE static void wait_for([[maybe_unused]] Chunk &chunk) { FAR_OPAQUE("v", chunk); }
+
+  // ---- Staging for scores: neighbouring threads take neighbouring chunks of one line ----
+
+  FAR_DEVICE static u32 own_line() { return thread_index() / kLineThreads; }
+  FAR_DEVICE static u32 own_chunk() { return thread_index() % kLineThreads; }
+
+  FAR_DEVICE void publish_score_slab() {
+    switch_buffers();
+    commit_lines<S::kRows>(fetched_, 0);
+    commit_lines<S::kKeys>(fetched_ + kQueryPasses, S::kRows);
+    workgroup_barrier();
+  }
+
+  template <int kLines>
+  FAR_DEVICE void commit_lines(Chunk *chunks, int first_line) {
+    if constexpr (kLines % kPassLines != 0) wait_for(chunks[kLines / kPassLines]);
+    constexpr int kGrowth = kInputElements / kSlabElements;  // 2 when widening.
+    char *own = buffer() + ScoreSlab::offset(own_line(), own_chunk() * kGrowth);
+    FAR_UNROLL for (int line = 0; line < kLines; line += kPassLines) {
+      if (line + kPassLines > kLines && own_line() >= static_cast<u32>(kLines - line)) break;
+      FAR_UNROLL for (int part = 0; part < kGrowth; part++) {
+        Chunk words;
+        FAR_UNROLL for (int i = 0; i < kChunkWords; i++) {
+          words[i] = Word::along_channels(chunks[line / kPassLines], part * kChunkWords + i);
+        }
+        store_as(own + ScoreSlab::offset(first_line + line, part), words);
+      }
+    }
+  }
+
+  // ---- Staging to accumulate: a thread keeps to the keys of one word, and scatters their channels ----
+
+  static constexpr int kRowChunks = S::kChannels / kInputElements;
+  static constexpr int kPassChunks = S::kThreads / (S::kValueChunks * kChunkWords);
+  static constexpr int kValuePasses = (kRowChunks + kPassChunks - 1) / kPassChunks;
+  static_assert(kPassChunks * kInputElements % 8 == 0);
+  FAR_DEVICE static u32 own_value_chunk() { return thread_index() / kChunkWords % kPassChunks; }
+  FAR_DEVICE static u32 own_plane() { return thread_index() / kChunkWords / kPassChunks; }
+  FAR_DEVICE static u32 own_word() { return thread_index() % kChunkWords; }
+
+  FAR_DEVICE void publish_value_slab(const WeightPairs &weights, int key) {
+    switch_buffers();
+    commit_weights(weights, key);
+    commit_values();
+    workgroup_barrier();
+  }
+
+  FAR_DEVICE void commit_values() {
+    if constexpr (kRowChunks % kPassChunks != 0) wait_for(fetched_[kValuePasses * Word::kElements - 1]);
+    char *own =
+        buffer() + ValueSlab::column_offset(own_value_chunk() * kInputElements, own_plane()) + own_word() * sizeof(u32);
+    FAR_UNROLL for (int pass = 0; pass < kValuePasses; pass++) {
+      const int chunk = pass * kPassChunks;
+      if (chunk + kPassChunks > kRowChunks && own_value_chunk() >= static_cast<u32>(kRowChunks - chunk)) break;
+      FAR_UNROLL for (int i = 0; i < kInputElements; i++) {
+        store_as(own + ValueSlab::offset(chunk * kInputElements + i, 0),
+                 Word::along_keys(fetched_ + pass * Word::kElements, i));
+      }
+    }
+  }
+
+  // A round is one pair of keys from each of a row's lanes. A slab is some whole rounds, or part of one.
+  FAR_DEVICE void commit_weights(const WeightPairs &weights, u32 slab_key) {
+    constexpr u32 kRoundKeys = 2 * S::kRowLanes;
+    constexpr u32 kSpanKeys = FAR_LARGER(kRoundKeys, kSlabKeys);
+    const u32 own_key = S::KeyColumns::first(fresh(S::row_lane()));
+    if (kSlabKeys < kRoundKeys && own_key / kSlabKeys != slab_key % kRoundKeys / kSlabKeys) return;
+
+    FAR_UNROLL for (int k = 0; k < S::kThreadKeys; k += 2) {
+      const u32 round_key = S::KeyColumns::further(k);
+      if (round_key / kSpanKeys != slab_key / kSpanKeys) continue;
+      const u32 key = own_key % kSlabKeys + round_key % kSlabKeys;
+      char *own = buffer() + ValueSlab::offset(S::row_index(0), key / kSlabElements) +
+                  key % kSlabElements * (kChunkBytes / kSlabElements);
+      FAR_UNROLL for (int r = 0; r < S::kThreadRows; r++) {
+        store_as(own + ValueSlab::offset(r * S::kRowGroups, 0), weights[r][k / 2]);
+      }
+    }
+  }
+
+  FAR_DEVICE char *buffer() const { return memory_ + buffer_offset_; }
+  // The barrier that published the current slab also said that the other buffer is free.
+  FAR_DEVICE void switch_buffers() { buffer_offset_ = kBufferBytes - buffer_offset_; }
+
+  const Work<S> work_;
+  char *const memory_;
+  Chunk fetched_[FAR_LARGER(kQueryPasses + kKeyPasses, kValuePasses *Word::kElements)];
+  int buffer_offset_ = 0;
+};
+
+}  // namespace far
