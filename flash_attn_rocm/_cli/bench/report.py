@@ -13,6 +13,7 @@ import flash_attn_rocm
 from flash_attn_rocm._cli.bench import measure
 from flash_attn_rocm._cli.bench.contenders import OURS, SHARED
 from flash_attn_rocm._cli.bench.workloads import Workload
+from flash_attn_rocm._cli.terminal import table
 from flash_attn_rocm._selection import choices
 
 FASTEST = "fastest sdpa"
@@ -47,14 +48,6 @@ class Outcome:
         }
         sdpa = [ratio for name, ratio in ratios.items() if name.startswith("sdpa-")]
         return ratios | {FASTEST: min(sdpa)} if sdpa else ratios
-
-
-def table(*rows: Sequence[str]) -> str:
-    """The first row is the heading. The first column is aligned to the left, and the others to the right."""
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
-    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def describe(device: torch.device) -> str:

@@ -3,6 +3,8 @@
 import argparse
 import json
 
+from flash_attn_rocm._cli import terminal
+
 
 def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = subparsers.add_parser(
@@ -18,5 +20,5 @@ def _run(options: argparse.Namespace) -> int:
     from flash_attn_rocm._cli.doctor import examine, text
 
     report = examine.examine()
-    text.write(json.dumps(report, indent=2) if options.json else text.render(report))
+    terminal.write(json.dumps(report, indent=2) if options.json else text.render(report))
     return 0 if report["ok"] else 1

@@ -6,7 +6,8 @@ import platform
 from typing import Any
 
 from flash_attn_rocm import _manifest as manifest
-from flash_attn_rocm._cli.doctor import cases, fixes, installation, text
+from flash_attn_rocm._cli import terminal
+from flash_attn_rocm._cli.doctor import cases, fixes, installation
 from flash_attn_rocm._cli.doctor.worker import ProbeError, Worker
 from flash_attn_rocm._machine import advice
 
@@ -29,7 +30,7 @@ def examine() -> Report:
     if damaged := report["build"]["damaged"]:
         names = ", ".join(damaged[:3]) + (f" and {len(damaged) - 3} more" if len(damaged) > 3 else "")
         _add_problem(report, f"Code objects are missing or damaged: {names}.", fixes.reinstall())
-    with contextlib.closing(Worker()) as worker, contextlib.closing(text.ProgressBar()) as progress:
+    with contextlib.closing(Worker()) as worker, contextlib.closing(terminal.ProgressBar()) as progress:
         progress.show("starting torch", 0, 1)
         if _survey(report, worker):
             for device in report["devices"]:
@@ -107,7 +108,7 @@ def _has_kernels(report: Report, device: Report) -> bool:
     return False
 
 
-def _run_cases(report: Report, device: Report, worker: Worker, progress: text.ProgressBar) -> None:
+def _run_cases(report: Report, device: Report, worker: Worker, progress: terminal.ProgressBar) -> None:
     """A wrong answer lets the run go on. An error ends it, since a GPU that has hung once would hang again."""
     plan, failures = list(itertools.product(cases.DTYPES, cases.CASES)), []
     for done, (dtype, case) in enumerate(plan):

@@ -2,7 +2,7 @@
 
 import torch
 
-from flash_attn_rocm._cli.bench.report import table
+from flash_attn_rocm._cli.terminal import table
 from flash_attn_rocm._selection import choices, classes, store
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
+from flash_attn_rocm._cli import terminal
 from flash_attn_rocm._cli.bench import DOCTOR, measure
 from flash_attn_rocm._cli.bench.device import choose as choose_device
-from flash_attn_rocm._cli.doctor import text
 from flash_attn_rocm._cli.tune import report
 from flash_attn_rocm._cli.tune.contest import SDPA, Contest
 from flash_attn_rocm._machine import build_info
@@ -34,11 +34,11 @@ def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     if path is None:
         sys.exit(f"Tuning is turned off, or you have no home folder. Set {store.VARIABLE} to a folder for its results.")
 
-    text.write(report.heading(index, key) + "\n")
+    terminal.write(report.heading(index, key) + "\n")
     try:
         if options.reset:
             _tell_of(store.forget(path, key))
-            text.write("Programs that start from now on use the defaults.")
+            terminal.write("Programs that start from now on use the defaults.")
             return 0
         status = 0 if options.show else _tune(index, key, path)
         record = store.read(path, key)
@@ -47,9 +47,9 @@ def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     except OSError as error:
         sys.exit(f"Cannot write to {path.parent}: {error.strerror}. To use another folder, set {store.VARIABLE}.")
     if record is None:
-        text.write("Not tuned for this build.")
+        terminal.write("Not tuned for this build.")
     else:
-        text.write(
+        terminal.write(
             f"{report.results(record)}\n\nPrograms read {path} when they start. To undo it, run tune with --reset."
         )
     return status
@@ -73,7 +73,7 @@ def _problem_with(index: int) -> str | None:
 
 def _tell_of(moved: Path | None) -> None:
     if moved:
-        text.write(f"The earlier file could not be used, and is kept as {moved}.\n")
+        terminal.write(f"The earlier file could not be used, and is kept as {moved}.\n")
 
 
 def _tune(index: int, key: store.Key, path: Path) -> int:
@@ -85,7 +85,7 @@ def _tune(index: int, key: store.Key, path: Path) -> int:
     finished: dict[str, store.Choice] = {}
     patience = _PATIENCE_WITH_REPEATS if measure.least_seconds() else 1
     notes, status, start = [], 0, time.monotonic()
-    with torch.cuda.device(index), contextlib.closing(text.ProgressBar()) as progress, warnings.catch_warnings():
+    with torch.cuda.device(index), contextlib.closing(terminal.ProgressBar()) as progress, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # SDPA explains each refusal at length.
         try:
             flush_bytes = min(measure.FLUSH_BYTES, _FLUSH_BYTES_PER_MULTIPROCESSOR * key.multiprocessors)
@@ -119,7 +119,7 @@ def _tune(index: int, key: store.Key, path: Path) -> int:
             notes.append(f"The GPU failed, and tuning stopped: {choices.in_brief(error)}. {DOCTOR}")
             status = 1
     if notes:
-        text.write("".join(f"- {note}\n" for note in notes))
+        terminal.write("".join(f"- {note}\n" for note in notes))
     return status if finished else status or 1
 
 
@@ -127,7 +127,7 @@ def _candidate_name(candidate: int) -> str:
     return "SDPA" if candidate == SDPA else f"tiling {candidate}" if candidate else "the default"
 
 
-def _show_progress(progress: text.ProgressBar, name: str, done: int, total: int) -> None:
+def _show_progress(progress: terminal.ProgressBar, name: str, done: int, total: int) -> None:
     progress.show(name, done, total)
     if not progress.is_visible and done % 10 == 0:
         print(f"tuning class {done + 1} of {total}", file=sys.stderr, flush=True)
