@@ -9,7 +9,7 @@ from support import cases, torch_api
 from support import sequence_cases as sequences
 from support.common import IS_HOPPER, kernels_run, needs_gpu, on_each_device
 from support.gradient_properties import PROPERTIES
-from support.reference import Expected, ExpectedGradients
+from support.rules import Expected, ExpectedGradients
 
 from flash_attn_rocm import flash_attn_func
 from flash_attn_rocm._selection.loop import shared_loop

@@ -6,10 +6,10 @@ import pytest
 import torch
 from support.cases import Case
 from support.common import needs_gpu, on_each_device
-from support.reference import dropout_keeps
 from support.sequence_cases import PackedCase
 
 from flash_attn_rocm import flash_attn_func, flash_attn_varlen_func
+from flash_attn_rocm._reference.attention import dropout_keeps
 
 MOST_DEVIATIONS = 5.5  # A fair draw goes beyond this once in 26 million.
 

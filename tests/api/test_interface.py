@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.cases import Case
 from support.common import IS_HOPPER, kernels_run, needs_gpu, on_each_device
-from support.reference import Expected
+from support.rules import Expected
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 

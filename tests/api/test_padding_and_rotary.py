@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 from support.common import on_each_device
-from support.reference import rotate
 
 from flash_attn_rocm import bert_padding, flash_attn_func, flash_attn_varlen_qkvpacked_func, flash_attn_with_kvcache
+from flash_attn_rocm._reference.sequences import rotate
 from flash_attn_rocm.layers import rotary
 
 each_pairing = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import torch_api
 from support.common import kernels_run, needs_gpu, on_each_device
-from support.reference import Expected
+from support.rules import Expected
 from support.sequence_cases import FAULTS, CacheCase, PackedCase, differentiable
 
 from flash_attn_rocm import flash_attn_varlen_func, flash_attn_with_kvcache

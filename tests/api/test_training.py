@@ -9,7 +9,7 @@ import torch
 from support import torch_api
 from support.cases import Case
 from support.common import kernels_run, needs_gpu, on_each_device
-from support.reference import ExpectedGradients
+from support.rules import ExpectedGradients
 from support.sequence_cases import PackedCase
 from support.torch_api import leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts

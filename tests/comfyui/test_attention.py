@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 from support.common import kernels_run, on_each_device
-from support.reference import Expected
+from support.rules import Expected
 
 from comfyui.stand_in_comfyui import OVERRIDE, Container, Patcher, call_attention
 from flash_attn_rocm import fallback_calls

@@ -6,7 +6,6 @@ import types
 import pytest
 import torch
 from support.common import on_each_device
-from support.reference import rotate
 from torch.nn import functional
 
 from flash_attn_rocm._compat.flash_attn import bert_padding
@@ -15,6 +14,7 @@ from flash_attn_rocm._compat.flash_attn.ops import activations, layer_norm, rms_
 from flash_attn_rocm._compat.flash_attn.ops.triton import cross_entropy
 from flash_attn_rocm._compat.flash_attn.ops.triton import layer_norm as fused
 from flash_attn_rocm._compat.flash_attn.ops.triton.rotary import apply_rotary
+from flash_attn_rocm._reference.sequences import rotate
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 each_norm = pytest.mark.parametrize("is_rms", [False, True], ids=["layer", "rms"])

@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 from support.common import kernels_run, on_each_device
-from support.reference import attention, rotate
 from torch.nn import functional
 
 from flash_attn_rocm._compat.flash_attn.layers.patch_embed import PatchEmbed
@@ -13,6 +12,8 @@ from flash_attn_rocm._compat.flash_attn.modules import embedding, mha, mlp
 from flash_attn_rocm._compat.flash_attn.modules.block import Block
 from flash_attn_rocm._compat.flash_attn.ops import fused_dense
 from flash_attn_rocm._compat.flash_attn.utils.generation import InferenceParams
+from flash_attn_rocm._reference.attention import attention
+from flash_attn_rocm._reference.sequences import rotate
 
 assert_near = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
 

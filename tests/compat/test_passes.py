@@ -3,11 +3,11 @@
 import pytest
 import torch
 from support.common import kernels_run, on_each_device
-from support.reference import attention
 
 import flash_attn_rocm
 from flash_attn_rocm._compat.flash_attn import flash_attn_interface as interface
 from flash_attn_rocm._compat.flash_attn import flash_attn_triton
+from flash_attn_rocm._reference.attention import attention
 
 backend = interface.flash_attn_gpu
 SCORING = (0.3, True, 9, -1, 5.0)  # The scale, causal, the window's sides and the softcap.

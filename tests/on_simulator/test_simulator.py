@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import c_api, c_api_cases, reference
+from support import c_api, c_api_cases, rules
 from support.c_api_cases import NAMED, Gradients
 from support.cases import Case
 from support.ci import LONG
@@ -20,6 +20,7 @@ from flash_attn_rocm._native.options import Extras, Scoring
 from flash_attn_rocm._passes import append as _append
 from flash_attn_rocm._passes import backward as _backward
 from flash_attn_rocm._passes import forward as _forward
+from flash_attn_rocm._reference.sequences import append
 from flash_attn_rocm._selection import self_check
 
 if sys.platform != "linux":
@@ -146,7 +147,7 @@ def test_subnormal_output_gradients_survive_gfx90a(hip, case):
     with hip.open_target("gfx90a") as device:
         gradients = c_api_cases.run(device, Mirror(hip), case, "fp16")
     seeds = case.case.result_gradients(torch.float16)
-    expected = case.case.expect(reference.ExpectedGradients, torch.float16, "cpu", *seeds)
+    expected = case.case.expect(rules.ExpectedGradients, torch.float16, "cpu", *seeds)
     for gradient, exact in zip(gradients, expected.exact, strict=True):
         assert (gradient - exact).norm() <= 2 * (exact.half() - exact).norm()
 
@@ -218,7 +219,7 @@ def test_an_append_with_no_valid_slot_changes_none(hip, device, site, fault):
     addressing = {"page_size": 16} if fault[0] == "block_table" else {"entries": (1, 0)}
     tensors, options = dataclasses.replace(case, **addressing).inputs(c_api.DTYPE_NAMED[site.dtype])
     indices = {name: options.get(name) for name in ("block_table", "cache_batch_idx")}
-    expected = reference.append(*tensors, options["k"], options["v"], case.keys[:1], False, **indices)
+    expected = append(*tensors, options["k"], options["v"], case.keys[:1], False, **indices)
     device.append(Mirror(hip), tensors, options)
     assert c_api_cases.same_bits(tensors, expected)
 

@@ -8,7 +8,7 @@ import torch
 from problems import Problem
 from support.cases import Case
 from support.common import kernels_run, on_each_device
-from support.reference import Expected, ExpectedGradients
+from support.rules import Expected, ExpectedGradients
 
 from flash_attn_rocm import flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func, flash_attn_with_kvcache
 

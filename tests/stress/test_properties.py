@@ -10,10 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from problems import Problem, problems
-from support import c_api_cases, reference
+from support import c_api_cases
 from support.cases import Case
-from support.reference import Expected, ExpectedGradients
+from support.rules import Expected, ExpectedGradients
 from support.sequence_cases import CacheCase, PackedCase, SequenceCase
+
+from flash_attn_rocm._reference.sequences import cache_slots
 
 # ---- The accuracy rules ----
 
@@ -97,7 +99,7 @@ def tokens_of(case, sequence, k, options):
         queries, keys = ((slice(*options[f"cu_seqlens_{side}"][sequence:][:2].tolist()),) for side in "qk")
     if isinstance(case, CacheCase) or "block_table" in options:
         addressing = {name: options.get(name) for name in ("block_table", "cache_batch_idx")}
-        keys = reference.cache_slots(k, sequence, range(case.keys[sequence]), **addressing)
+        keys = cache_slots(k, sequence, range(case.keys[sequence]), **addressing)
     return queries, keys
 
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-import zlib
 
 import torch
 
-from support.reference import Expected, ExpectedGradients
+from flash_attn_rocm._reference import case as reference_case
+from support.rules import Expected, ExpectedGradients
 
 PADDED_HEAD_SIZES = (32, 48, 64, 80, 96, 128, 160, 192, 256)
 WIDE_HEAD_SIZES = (384, 512, 640, 1024)
@@ -19,55 +19,22 @@ MOST_PEAKED_ERROR = 3  # Relative to rounding the exact gradient, which is the l
 
 
 @dataclasses.dataclass(frozen=True)
-class Case:
-    name: str
-    queries: int
-    keys: int
-    head_size: int = 64
-    batch: int = 1
-    heads: int = 1
-    key_heads: int | None = None
-    value_head_size: int | None = None
-    mask: tuple[str, str] | None = None  # Its contents and its axes; see _mask.
-    data: str = "normal"  # See draw_values.
+class Case(reference_case.Case):
+    """Adds hard data, hard masks and strange strides, and checks results by the rules."""
+
+    data: str = "normal"  # See _reshape_distribution.
     layout: str = "bnhd"  # See lay_out.
-    alibi: str | None = None  # "shared" or "per_batch".
-    softmax_scale: float | None = None
-    causal: bool = False
-    window_size: tuple[int, int] = (-1, -1)
-    softcap: float = 0.0
-    dropout_p: float = 0.0
     lse_gradient: bool = False  # Whether the loss depends on the LSE too.
 
-    def __str__(self):
-        return self.name
-
     def inputs(self, dtype, device="cpu"):
-        """Return (q, k, v) and flash_attn_func's keyword arguments. The values do not depend on the device.
+        tensors, options = super().inputs(dtype, device)
+        return tuple(lay_out(self.layout, *named) for named in zip("qkv", tensors, strict=True)), options
 
-        With dropout there is also `dropout_seed`, the two words that the function would draw.
-        """
-        generator = self.generator()
-        values = draw_values(self, dtype, generator)
-        tensors = tuple(
-            lay_out(self.layout, *named) for named in zip("qkv", (x.to(device, dtype) for x in values), strict=True)
-        )
-        return tensors, self.options(self.batch, dtype, device, generator)
+    def draw_values(self, dtype, generator):
+        return _reshape_distribution(self, *super().draw_values(dtype, generator), dtype, generator)
 
-    def generator(self, purpose=""):
-        return torch.Generator().manual_seed(zlib.crc32((self.name + purpose).encode()))
-
-    def options(self, batch, dtype, device, generator):
-        options = {name: getattr(self, name) for name in ("softmax_scale", "causal", "window_size", "softcap")}
-        if self.alibi:
-            shape = (batch, self.heads) if self.alibi == "per_batch" else (self.heads,)
-            options["alibi_slopes"] = (0.3 * torch.rand(shape, generator=generator)).to(device)
-        if self.mask:
-            options["attn_mask"] = _mask(self, dtype, device, generator)
-        if self.dropout_p:
-            seed = torch.randint(-(2**63), 2**63 - 1, (2,), generator=generator)
-            options |= {"dropout_p": self.dropout_p, "dropout_seed": seed.to(device)}
-        return options
+    def draw_mask(self, contents, axes, dtype, device, generator):
+        return _hard_mask(self, contents, axes, dtype, device, generator)
 
     def result_gradients(self, dtype, device="cpu"):
         """Return the gradients of the output, laid out like q, and of the LSE, which may be None."""
@@ -118,11 +85,7 @@ def _expected_gradients(case, dtype, device):
     return case.expect(ExpectedGradients, dtype, device, *case.result_gradients(dtype, device))
 
 
-def draw_values(case, dtype, generator):
-    key_shape = (case.batch, case.keys, case.key_heads or case.heads, case.head_size)
-    q_shape = (case.batch, case.queries, case.heads, case.head_size)
-    v_shape = (*key_shape[:3], case.value_head_size or case.head_size)
-    q, k, v = (torch.randn(shape, generator=generator) for shape in (q_shape, key_shape, v_shape))
+def _reshape_distribution(case, q, k, v, dtype, generator):
     match case.data:
         case "mean_three":  # Truncated probabilities bias such outputs low; zero-mean values would hide it.
             v += 3
@@ -152,11 +115,10 @@ def draw_values(case, dtype, generator):
     return q, k, v
 
 
-def _mask(case, dtype, device, generator):
-    """Axes are letters of "bhqk", with "1" for a broadcast one; "/T" stores it transposed, "/odd" at an odd offset."""
-    contents, (axes, _, layout) = case.mask[0], case.mask[1].partition("/")
-    sizes = {"b": case.batch, "h": case.heads, "q": case.queries, "k": case.keys, "1": 1}
-    shape = [sizes[axis] for axis in axes]
+def _hard_mask(case, contents, axes, dtype, device, generator):
+    """After the axes, "/T" stores it transposed, and "/odd" at an odd offset."""
+    axes, _, layout = axes.partition("/")
+    shape = case.mask_shape(axes)
     keep = torch.rand(shape, generator=generator) < 0.7
     if contents.endswith("_padding"):  # Whole steps are hidden, at both ends.
         keys = torch.arange(case.keys)

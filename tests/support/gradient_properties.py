@@ -6,7 +6,7 @@ Each takes a case, a dtype and `differentiate(tensors, options, out_gradient)`, 
 import torch
 
 from support.cases import MOST_OFFSET_ERROR, Case
-from support.reference import ExpectedGradients
+from support.rules import ExpectedGradients
 
 SPOILT = (
     Case("spoilt", 70, 90, 32, heads=2),

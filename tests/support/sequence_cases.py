@@ -8,8 +8,8 @@ import itertools
 
 import torch
 
-from support import reference
-from support.cases import PADDED_HEAD_SIZES, Case, draw_values, lay_out
+from flash_attn_rocm._reference import sequences as reference
+from support.cases import PADDED_HEAD_SIZES, Case, lay_out
 
 GARBAGE = (-1, 2**31 - 1, 10**6, -(2**31))
 
@@ -87,11 +87,11 @@ class PackedCase(SequenceCase):
     def inputs(self, dtype, device="cpu"):
         """Return (q, k, v) and flash_attn_varlen_func's keyword arguments."""
         generator = self.generator()
-        q, k, v = draw_values(self._whole(), dtype, generator)
+        q, k, v = self._whole().draw_values(dtype, generator)
         offsets = [list(itertools.accumulate(x, initial=self.spare[0])) for x in (self.queries, self.keys)]
         for x, (first, *_, end) in zip((q, k, v), (*offsets, offsets[1]), strict=True):
             x[:, :first] = x[:, end:] = self.filler
-        options = self.options(len(self.keys), dtype, device, generator)
+        options = self.draw_options(len(self.keys), dtype, device, generator)
         for side, lengths, bounds in zip("qk", (self.queries, self.keys), offsets, strict=True):
             hint = max(max(lengths) + self.slack, 0)
             options |= {f"cu_seqlens_{side}": _int32(bounds, device), f"max_seqlen_{side}": hint}
@@ -143,12 +143,12 @@ class CacheCase(SequenceCase):
     def inputs(self, dtype, device="cpu"):
         """Return (q, k_cache, v_cache) and flash_attn_with_kvcache's keyword arguments. A call changes the caches."""
         generator, batch = self.generator(), len(self.keys)
-        q, k, v = draw_values(self.dense(batch, self.queries, self.room), dtype, generator)
+        q, k, v = self.dense(batch, self.queries, self.room).draw_values(dtype, generator)
         for sequence, end in enumerate(self.keys):
             for x in (k, v):
                 x[sequence, : self.leftpad[sequence] if self.leftpad else 0] = x[sequence, end:] = self.filler
 
-        options = self.options(batch, dtype, device, generator) | {"num_splits": self.splits}
+        options = self.draw_options(batch, dtype, device, generator) | {"num_splits": self.splits}
         lengths = {"tensor": _int32(self.keys, device), "int": self.keys[0], "none": None}
         options["cache_seqlens"] = lengths[self.lengths_as]
         if self.leftpad:
@@ -163,7 +163,7 @@ class CacheCase(SequenceCase):
             k, v, table = _paginate(list(zip(k, v, strict=True)), *sizes, self.filler, generator)
             options["block_table"] = table.to(device)
         if self.appended:
-            _, *new = draw_values(self.dense(batch, 0, self.appended), dtype, generator)
+            _, *new = self.dense(batch, 0, self.appended).draw_values(dtype, generator)
             options |= {
                 name: lay_out(self.layout, name, x.to(device, dtype)) for name, x in zip("kv", new, strict=True)
             }
