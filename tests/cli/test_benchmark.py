@@ -15,20 +15,20 @@ from flash_attn_rocm._cli.bench import chart, measure
 from flash_attn_rocm._cli.bench import run as benchmark
 from flash_attn_rocm._cli.bench.contenders import OURS, SHARED
 from flash_attn_rocm._cli.bench.report import FASTEST, Outcome, Result, ratios_by_group
-from flash_attn_rocm._cli.bench.workloads import WORKLOADS, Workload
+from flash_attn_rocm._cli.bench.workloads import BF16, FP16, FP32, MASKS, WORKLOADS, Workload
 from flash_attn_rocm._machine import gpus
 from flash_attn_rocm._machine.advice import Gpu
 
 TINY = (
-    Workload("tiny-causal", "causal", 2, 4, 2, 70, 70, 40, torch.bfloat16, causal=True),
-    Workload("tiny-decode", "decode", 1, 4, 4, 1, 90, 64, torch.float16),
-    Workload("tiny-padding", "masked", 1, 2, 2, 30, 90, 64, torch.float16, mask="padding"),
-    Workload("tiny-bias", "masked", 1, 2, 2, 30, 90, 64, torch.float32, mask="bias"),
+    Workload("tiny-causal", 70, 70, 40, 2, 4, 2, group="causal", dtype=BF16, causal=True),
+    Workload("tiny-decode", 1, 90, 64, 1, 4, 4, group="decode", dtype=FP16),
+    Workload("tiny-padding", 30, 90, 64, 1, 2, 2, group="masked", dtype=FP16, mask=MASKS["padding"]),
+    Workload("tiny-bias", 30, 90, 64, 1, 2, 2, group="masked", dtype=FP32, mask=MASKS["bias"]),
 )
 BEYOND_FORWARD = (
-    Workload("tiny-backward", "backward", 2, 4, 2, 150, 150, 40, torch.bfloat16, causal=True, backward=True),
-    Workload("tiny-varlen", "varlen", 2, 4, 2, 50, 50, 32, torch.float16, causal=True, lengths=(7, 70, 23)),
-    Workload("tiny-paged", "paged", 2, 4, 2, 1, 96, 32, torch.bfloat16, page_size=16),
+    Workload("tiny-backward", 150, 150, 40, 2, 4, 2, group="backward", dtype=BF16, causal=True, backward=True),
+    Workload("tiny-varlen", 50, 50, 32, 2, 4, 2, group="varlen", dtype=FP16, causal=True, lengths=(7, 70, 23)),
+    Workload("tiny-paged", 1, 96, 32, 2, 4, 2, group="paged", dtype=BF16, page_size=16),
 )
 
 
@@ -153,7 +153,7 @@ def test_a_failure_of_ours_ends_the_run_with_its_whole_message(run, monkeypatch)
 
 
 def test_a_shape_that_does_not_fit_is_skipped(run, monkeypatch):
-    monkeypatch.setattr(Workload, "attn_mask", mock.Mock(side_effect=[torch.OutOfMemoryError, None]))
+    monkeypatch.setattr(Workload, "draw_options", mock.Mock(side_effect=[torch.OutOfMemoryError, {}]))
     report = run("causal", "decode")
     assert re.search("tiny-causal.*skipped: out of memory.*tiny-decode.*our kernels", report, re.DOTALL)
 

@@ -18,6 +18,10 @@ from flash_attn_rocm._cli.doctor import cases, conformance, installation, text, 
 from flash_attn_rocm._passes import ops
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the lane simulator needs Linux")
+ONE_SMALL_CASE = """
+from flash_attn_rocm._cli.doctor import cases
+cases.DTYPES, cases.CASES = ["float16"], [cases.Trial("small", 64, queries=20, keys=40)]
+"""
 
 
 @pytest.fixture
@@ -31,13 +35,11 @@ def doctor(monkeypatch, capsys):
 
     def run(prelude=""):
         start, _, serve = worker._PROGRAM.partition("\n")
-        monkeypatch.setattr(worker, "_PROGRAM", "\n".join((start, prelude, serve)))
+        monkeypatch.setattr(worker, "_PROGRAM", "\n".join((start, prelude, ONE_SMALL_CASE, serve)))
         status, report = main(["doctor", "--json"]), json.loads(capsys.readouterr().out)
         assert status == bool(report["problems"]) == (not report["ok"])
         return report
 
-    monkeypatch.setattr(cases, "DTYPES", ("float16",))
-    monkeypatch.setattr(cases, "CASES", (cases.Case("small", 64, queries=20, keys=40),))
     monkeypatch.setattr(installation, "has_amd_gpu", lambda: False)
     return run
 
@@ -50,9 +52,9 @@ def radeons(doctor, monkeypatch, tmp_path):
     folder = tmp_path / "code_objects"
 
     def run(*targets, prelude=""):
-        boot = f"import faked_machine, pathlib; rocm = faked_machine.boot(*{targets})"
-        install = f"from flash_attn_rocm import _devices; _devices.CODE_OBJECTS = pathlib.Path({str(folder)!r})"
-        return doctor(f"{boot}\n{install}\n{prelude}")
+        boot = f"from support import faked_machine; rocm = faked_machine.boot(*{targets})"
+        install = f"from flash_attn_rocm._native import devices; devices.CODE_OBJECTS = Path({str(folder)!r})"
+        return doctor(f"from pathlib import Path\n{boot}\n{install}\n{prelude}")
 
     run.code_object = Path(faked_machine.install(folder, "gfx1201"))
     record = installation.build_info._info() | {
@@ -97,8 +99,7 @@ def test_every_real_device_passes():
 
 
 def fails(name):
-    (case,) = (case for case in cases.CASES if case.name == name)
-    result = conformance.conformance("cpu", "bfloat16", case)
+    result = conformance.conformance("cpu", "bfloat16", name)
     return result["error"] is None or result["error"] > result["limit"]
 
 

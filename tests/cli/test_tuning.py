@@ -69,7 +69,7 @@ def test_each_timed_shape_is_of_its_class_and_short_on_any_gpu(multiprocessors):
     for tuned in {(x.kind.name, x.head_size): x for x in classes.CLASSES}.values():
         for sample in tuned.kind.samples:
             w = workload_for(tuned, sample, multiprocessors)
-            mask = {None: None, "padding": (w.keys,), "bias": (w.queries, w.keys)}[w.mask]
+            mask = w.mask and w.mask_shape(w.mask[1])
             sizes = (w.batch, w.queries, w.keys, w.heads, w.head_size, w.key_heads)
             more = {"dtype": w.dtype, "multiprocessors": multiprocessors}
             assert class_of(*sizes, mask, w.causal, w.backward, **more) == tuned.name

@@ -16,11 +16,11 @@ DEVICE = torch.device("cuda", 0)
 
 def check(tuned, choice, multiprocessors):
     workload = contest.workload_for(tuned, tuned.kind.samples[1], multiprocessors)
-    inputs, mask = workload.inputs(DEVICE), workload.attn_mask(DEVICE)
-    is_right = checks.OutputCheck(inputs, workload.causal, mask)
+    inputs, options = workload.inputs_on(DEVICE)
+    is_right = checks.OutputCheck(inputs, options)
 
     def ours():
-        return [flash_attn_func(*inputs, causal=workload.causal, attn_mask=mask)]
+        return [flash_attn_func(*inputs, **options)]
 
     with routed() as (ran, handed_over):
         if workload.backward:
@@ -36,7 +36,7 @@ def check(tuned, choice, multiprocessors):
     for attend in (scaled_dot_product_attention, *[compiled] * (tuned.head_size == 64)):
         torch.compiler.reset()
         with routed() as (ran, handed_over):
-            out = attend(*(x.transpose(1, 2) for x in inputs), mask, is_causal=workload.causal)
+            out = attend(*(x.transpose(1, 2) for x in inputs), options.get("attn_mask"), is_causal=workload.causal)
         assert ("tuning" in handed_over) == to_sdpa, handed_over
         assert bool(ran) != bool(handed_over)
         assert is_right(out.detach().transpose(1, 2))

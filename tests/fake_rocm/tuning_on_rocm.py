@@ -90,8 +90,7 @@ def world(machine, monkeypatch, tmp_path):
         tilings = re.findall(r"_(t\d)_", " ".join([name for name in ran if "backward" in name] or ran))
         return lambda: world.seconds[tilings[-1] if tilings else "default" if ran else "sdpa"]
 
-    inputs = workloads.Workload.inputs
-    monkeypatch.setattr(workloads.Workload, "inputs", lambda w, device: tuple(x.to(device) for x in inputs(w, "cpu")))
+    monkeypatch.setattr(workloads.Workload, "inputs_on", lambda w, device: w.inputs(w.dtype, device))
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.randn(x.shape).to(x))
     monkeypatch.setattr(contest, "OutputCheck", lambda *x: on_cpu(on_cpu(checks.OutputCheck)(*x)))
     monkeypatch.setattr(contest, "GradientCheck", lambda *x: on_cpu(on_cpu(checks.GradientCheck)(*x)))
@@ -257,7 +256,7 @@ def test_sdpa_wins_only_if_it_is_right_and_fused(world, tune):
 def test_a_run_that_is_cut_short_loses_nothing(world, tune, monkeypatch, failure, status, note):
     plant(DECODE, tiling=2)
     monkeypatch.setattr(classes, "CLASSES", (CLASSES[DECODE], CLASSES[SMALL]))  # The untuned one must come first.
-    monkeypatch.setattr(workloads.Workload, "attn_mask", mock.Mock(side_effect=[None, None, failure]))
+    monkeypatch.setattr(workloads.Workload, "draw_options", mock.Mock(side_effect=[{}, {}, failure]))
     assert note in tune(status=status)
     assert stored() == {DECODE: (2, None), SMALL: (1, "ours")}
 

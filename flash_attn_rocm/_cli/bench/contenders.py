@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -12,7 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import flash_attn_rocm
 from flash_attn_rocm._cli.bench.checks import GradientCheck, OutputCheck, PackedCheck
 from flash_attn_rocm._cli.bench.measure import Call
-from flash_attn_rocm._cli.bench.workloads import Inputs, Workload
+from flash_attn_rocm._cli.bench.workloads import Workload
+from flash_attn_rocm._reference import addressing
+from flash_attn_rocm._reference.case import Options, Tensors
 from flash_attn_rocm._selection.loop import has_own_loops, shared_loop
 
 OURS = "flash_attn_rocm"
@@ -42,7 +43,7 @@ def _sdpa(backend: SDPBackend, workload: Workload, mask: torch.Tensor | None, *i
     q, k, v = (x.transpose(1, 2) for x in inputs)
     with sdpa_kernel(backend):
         out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=workload.causal, enable_gqa=workload.heads != workload.key_heads
+            q, k, v, mask, is_causal=workload.causal, enable_gqa=q.shape[1] != k.shape[1]
         )
     return out.transpose(1, 2)
 
@@ -61,10 +62,11 @@ def _installed_rivals() -> dict[str, _Attention]:
 
 
 def _implementations(
-    workload: Workload, inputs: Inputs, mask: torch.Tensor | None
-) -> Iterator[tuple[str, _Attention, Inputs]]:
+    workload: Workload, inputs: Tensors, options: Options
+) -> Iterator[tuple[str, _Attention, Tensors]]:
     """Ours gets the token-major layout alone. Each rival also gets the head-major one."""
-    yield OURS, functools.partial(flash_attn_rocm.flash_attn_func, causal=workload.causal, attn_mask=mask), inputs
+    yield OURS, functools.partial(flash_attn_rocm.flash_attn_func, **options), inputs
+    mask = options.get("attn_mask")
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs)
     absent = ("sdpa-cudnn", "sdpa-efficient") if not q.is_cuda else ("sdpa-math",) if workload.backward else ()
     for layout in (inputs, (q, k, v)):
@@ -79,22 +81,22 @@ def _call(function: _Attention, *arguments: object, **options: object) -> Call:
     return lambda: (function(*arguments, **options),)
 
 
-def _our_plain_call(name: str, workload: Workload, inputs: Inputs, time_scale: float = 1.0) -> Contender:
+def _our_plain_call(name: str, inputs: Tensors, options: Options, time_scale: float = 1.0) -> Contender:
     """Shows what a mask, packing or paging costs."""
-    call = _call(flash_attn_rocm.flash_attn_func, *inputs, causal=workload.causal)
-    return Contender(name, call, OutputCheck(inputs, workload.causal), time_scale)
+    options = options | {"attn_mask": None}
+    call = _call(flash_attn_rocm.flash_attn_func, *inputs, **options)
+    return Contender(name, call, OutputCheck(inputs, options), time_scale)
 
 
-def _forward(workload: Workload, inputs: Inputs) -> Iterator[Contender]:
-    mask = workload.attn_mask(inputs[0].device)
-    check = OutputCheck(inputs, workload.causal, mask)
-    for name, attention, layout in _implementations(workload, inputs, mask):
+def _forward(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
+    check = OutputCheck(inputs, options)
+    for name, attention, layout in _implementations(workload, inputs, options):
         yield Contender(name, _call(attention, *layout), check)
-    if mask is not None:
-        yield _our_plain_call("ours-no-mask", workload, inputs)
+    if workload.mask:
+        yield _our_plain_call("ours-no-mask", inputs, options)
 
 
-def _backward_call(attention: _Attention, inputs: Inputs, out_gradient: torch.Tensor) -> Call:
+def _backward_call(attention: _Attention, inputs: Tensors, out_gradient: torch.Tensor) -> Call:
     """Only the first call runs the forward pass. The output's gradient gets the output's layout, to spare a copy."""
     leaves = [x.detach().requires_grad_() for x in inputs]
 
@@ -110,30 +112,27 @@ def _backward_call(attention: _Attention, inputs: Inputs, out_gradient: torch.Te
     return backward
 
 
-def _backward(workload: Workload, inputs: Inputs) -> Iterator[Contender]:
+def _backward(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
     out_gradient = torch.randn_like(inputs[0])
-    check = GradientCheck(workload, inputs, out_gradient)
-    for name, attention, layout in _implementations(workload, inputs, None):
+    check = GradientCheck(inputs, options, out_gradient)
+    for name, attention, layout in _implementations(workload, inputs, options):
         yield Contender(name, _backward_call(attention, layout, out_gradient), check)
 
 
-def _packed(workload: Workload, inputs: Inputs) -> Iterator[Contender]:
+def _packed(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
     q, k, v = (x.flatten(0, 1) for x in inputs)
-    offsets = torch.tensor([0, *itertools.accumulate(workload.lengths)], dtype=torch.int32, device=q.device)
-    sequences = (offsets, offsets, max(workload.lengths), max(workload.lengths))
-    call = _call(flash_attn_rocm.flash_attn_varlen_func, q, k, v, *sequences, causal=workload.causal)
-    yield Contender(OURS, call, PackedCheck(workload, (q, k, v)))
-    yield _our_plain_call("ours-dense", workload, inputs, workload.scores / workload.as_dense().scores)
+    packing = addressing.packing(workload.lengths, workload.lengths, q.device)
+    call = _call(flash_attn_rocm.flash_attn_varlen_func, q, k, v, **packing, **options)
+    yield Contender(OURS, call, PackedCheck((q, k, v), options, workload.lengths))
+    yield _our_plain_call("ours-dense", inputs, options, workload.scores / workload.as_dense().scores)
 
 
-def _paged(workload: Workload, inputs: Inputs) -> Iterator[Contender]:
+def _paged(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
     q, k, v = inputs
-    order = torch.randperm(workload.batch * workload.keys // workload.page_size)
-    pages = [x.view(-1, workload.page_size, *x.shape[2:])[order.to(q.device)] for x in (k, v)]
-    block_table = order.argsort().view(workload.batch, -1).to(q.device, torch.int32)
+    *pages, block_table = addressing.paginate(k, v, workload.page_size, workload.generator("pages"))
     lengths = q.new_full((workload.batch,), workload.keys, dtype=torch.int32)
-    decode = functools.partial(flash_attn_rocm.flash_attn_with_kvcache, q, cache_seqlens=lengths)
-    plain = _our_plain_call("ours-contiguous", workload, inputs)
+    decode = functools.partial(flash_attn_rocm.flash_attn_with_kvcache, q, cache_seqlens=lengths, **options)
+    plain = _our_plain_call("ours-contiguous", inputs, options)
     yield Contender(OURS, _call(decode, *pages, block_table=block_table), plain.accepts)
     yield plain
     yield Contender("ours-unpaged-cache", _call(decode, k, v), plain.accepts)
@@ -155,6 +154,6 @@ def contenders(workload: Workload, device: torch.device) -> list[Contender]:
     kind = (
         _backward if workload.backward else _packed if workload.lengths else _paged if workload.page_size else _forward
     )
-    found = list(kind(workload, workload.inputs(device)))
+    found = list(kind(workload, *workload.inputs_on(device)))
     ours = (x for x in found if x.name == OURS or x.name.startswith("ours-"))
     return found + list(map(_in_the_shared_loop, ours)) if has_own_loops(device) else found

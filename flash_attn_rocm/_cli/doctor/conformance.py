@@ -4,126 +4,92 @@ The device gets only copies and our own calls, so that few of torch's kernels ha
 """
 
 import collections
-import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 import flash_attn_rocm
-from flash_attn_rocm._cli.doctor.cases import Case
+from flash_attn_rocm._cli.doctor import cases
+from flash_attn_rocm._reference import addressing, sequences
+from flash_attn_rocm._reference.attention import attention
+from flash_attn_rocm._reference.case import Options, Tensors
 
-_Tensors = list[torch.Tensor]
+_Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # A result and its answer: the output's, then any gradient's.
 
 
-def conformance(device: str, dtype_name: str, fields: list[Any]) -> dict[str, Any]:
+def conformance_plan() -> list[dict[str, Any]]:
+    """The list needs torch, so the command asks for it."""
+    return [{"name": x.name, "dtype": dtype, "head_size": x.head_size} for dtype in cases.DTYPES for x in cases.CASES]
+
+
+def conformance(device: str, dtype_name: str, name: str) -> dict[str, Any]:
     """`error` is the worst row's relative one, and None if a result is not finite."""
-    case, dtype = Case(*fields), getattr(torch, dtype_name)
-    torch.manual_seed(0)
-    # In all that follows the two sequences lie end to end: [tokens, heads, head_size].
-    queries, keys = map(sum, _lengths(case))
-    q, out_gradient = torch.randn(2, queries, case.heads, case.head_size).to(dtype)
-    k, v = torch.randn(2, keys, case.key_heads, case.head_size).to(dtype)
-    mask = None
-    if case.mask == "padding":
-        mask = torch.rand(2, 1, 1, case.keys) > 0.3
-    elif case.mask == "bias":
-        mask = torch.randn(case.heads, case.queries, case.keys).to(dtype)
-
+    (trial,) = (trial for trial in cases.CASES if trial.name == name)
+    dtype = getattr(torch, dtype_name)
+    torch.manual_seed(0)  # For dropout.
     before = collections.Counter(flash_attn_rocm.kernel_calls())
-    if case.page_size:
-        results, signs = [_run_paged(case, device, q, k, v)], None
-    else:
-        results, signs = _run(case, device, [q, k, v], mask, out_gradient)
+    (out, exact), *gradients = (_run_paged if trial.page_size else _run)(trial, device, *trial.inputs(dtype))
     kernels = collections.Counter(flash_attn_rocm.kernel_calls()) - before
 
-    inputs = [x.double().requires_grad_(case.backward) for x in (q, k, v)]
-    exact = _in_fp64(case, inputs, mask, signs)
-    errors = [(results[0] - exact).norm(dim=-1) / exact.norm(dim=-1)]
-    if case.backward:
-        for result, answer in zip(results[1:], torch.autograd.grad(exact, inputs, out_gradient.double()), strict=True):
-            norms = answer.norm(dim=-1)  # One row's gradient may cancel to nothing.
-            errors.append((result - answer).norm(dim=-1) / norms.clamp(min=norms.mean()))
+    errors = [(out - exact).norm(dim=-1) / exact.norm(dim=-1)]
+    for result, answer in gradients:
+        norms = answer.norm(dim=-1)  # One row's gradient may cancel to nothing.
+        errors.append((result - answer).norm(dim=-1) / norms.clamp(min=norms.mean()))
     error = torch.stack([rows.max() for rows in errors]).max().item()
     # Rounding the weights and the output costs half an eps each. Gradients start from that rounded output.
-    limit = (3 if case.backward else 2) * max(torch.finfo(dtype).eps, 1e-5)
+    limit = (3 if trial.backward else 2) * max(torch.finfo(dtype).eps, 1e-5)
     return {"error": error if math.isfinite(error) else None, "limit": limit, "kernels": sorted(kernels)}
 
 
-def _lengths(case: Case) -> tuple[list[int], list[int]]:
-    """Return the two sequences' numbers of queries, and of keys."""
-    queries = [case.queries, case.queries // 3 if case.packed else case.queries]
-    return queries, [case.keys, case.keys // 3 if case.packed or case.page_size else case.keys]
+def _uneven(length: int) -> list[int]:
+    return [length, length // 3]
 
 
-def _run(
-    case: Case, device: str, inputs: _Tensors, mask: torch.Tensor | None, out_gradient: torch.Tensor
-) -> tuple[_Tensors, torch.Tensor | None]:
-    """Return the output and any gradients, and with dropout S_dmask."""
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        return (tensor if case.packed else tensor.view(2, -1, *tensor.shape[1:])).to(device)
-
-    q, k, v = (move(x).detach().requires_grad_(case.backward) for x in inputs)
-    options: dict[str, Any] = {"causal": case.causal, "window_size": (case.window, -1)}
-    options |= {"dropout_p": case.dropout, "return_attn_probs": case.dropout > 0}
-    if case.packed:
-        query_offsets, key_offsets = (
-            torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device)
-            for lengths in _lengths(case)
-        )
-        returned = flash_attn_rocm.flash_attn_varlen_func(
-            q, k, v, query_offsets, key_offsets, case.queries, case.keys, **options
-        )
-    else:
-        options["attn_mask"] = None if mask is None else mask.to(device)
-        returned = flash_attn_rocm.flash_attn_func(q, k, v, **options)
-    out, signs = (returned[0], returned[2].cpu()) if case.dropout else (returned, None)
-    gradients = torch.autograd.grad(out, (q, k, v), move(out_gradient)) if case.backward else ()
-    return [x.detach().cpu().flatten(0, -3) for x in (out, *gradients)], signs
+def _moved(options: Options, device: str) -> Options:
+    return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in options.items()}
 
 
-def _run_paged(case: Case, device: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """The call appends each sequence's last keys, one for each query. The pages are shuffled, and unused slots NaN."""
-    lengths = _lengths(case)[1]
-    order = torch.randperm(2 * math.ceil(case.keys / case.page_size))
-    caches, appended = [], []
-    for tensor in (k, v):
-        cache = tensor.new_full((2, len(order) // 2 * case.page_size, *tensor.shape[1:]), math.nan)
-        sequences = torch.split(tensor, lengths)
-        for entry, sequence in zip(cache, sequences, strict=True):
-            entry[: len(sequence) - case.queries] = sequence[: -case.queries]
-        caches.append(cache.view(-1, case.page_size, *tensor.shape[1:])[order].to(device))
-        appended.append(torch.stack([sequence[-case.queries :] for sequence in sequences]).to(device))
-    out: torch.Tensor = flash_attn_rocm.flash_attn_with_kvcache(
-        q.view(2, -1, *q.shape[1:]).to(device),
-        caches[0],
-        caches[1],
-        appended[0],
-        appended[1],
-        cache_seqlens=(torch.tensor(lengths) - case.queries).int().to(device),
-        block_table=order.argsort().view(2, -1).int().to(device),
-        causal=case.causal,
-        window_size=(case.window, -1),
-    )
-    return out.cpu().flatten(0, 1)
+def _run(trial: cases.Trial, device: str, dense: Tensors, options: Options) -> _Pairs:
+    ours: Any = flash_attn_rocm.flash_attn_func
+    reference: Any = attention
+    tensors: Iterable[torch.Tensor] = dense
+    if trial.packed:
+        ours, reference = flash_attn_rocm.flash_attn_varlen_func, sequences.packed_attention
+        tensors = [x.flatten(0, 1)[: sum(_uneven(x.shape[1]))] for x in dense]
+        options |= addressing.packing(_uneven(trial.queries), _uneven(trial.keys), torch.device("cpu"))
+    options.pop("dropout_seed", None)  # The call draws its own.
+
+    leaves = [x.to(device).detach().requires_grad_(trial.backward) for x in tensors]
+    out = ours(*leaves, **_moved(options, device), return_attn_probs=trial.dropout_p > 0)
+    if trial.dropout_p:
+        # S_dmask comes from torch's integer arithmetic, not from our kernels, so it can say what they must drop.
+        out, _, signs = out
+        options["dropout_mask"] = signs.cpu()[:, :, : trial.queries, : trial.keys] > 0
+    exact_leaves = [x.double().requires_grad_(trial.backward) for x in tensors]
+    exact = reference(*exact_leaves, **options)[0].reshape(out.shape)
+
+    results, answers = [out], [exact]
+    if trial.backward:
+        out_gradient = torch.randn(out.shape, generator=trial.generator("gradients")).to(out.dtype)
+        results += torch.autograd.grad(out, leaves, out_gradient.to(device))
+        answers += torch.autograd.grad(exact, exact_leaves, out_gradient.double())
+    return [(result.detach().cpu(), answer.detach()) for result, answer in zip(results, answers, strict=True)]
 
 
-def _in_fp64(case: Case, inputs: _Tensors, mask: torch.Tensor | None, signs: torch.Tensor | None) -> torch.Tensor:
-    """S_dmask comes from torch's integer arithmetic, not from our kernels, so it can say what they must drop."""
-    query_lengths, key_lengths = _lengths(case)
-    repeated = (x.repeat_interleave(case.heads // x.shape[1], 1) for x in inputs)
-    parts = map(torch.split, repeated, (query_lengths, key_lengths, key_lengths))
-    outputs = []
-    for entry, (q, k, v) in enumerate(zip(*parts, strict=True)):
-        queries, keys = len(q), len(k)
-        scores = torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(case.head_size)
-        age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
-        scores = scores.masked_fill((age < 0) & case.causal | (age > case.window) & (case.window >= 0), -math.inf)
-        if mask is not None:
-            scores = scores + (mask[entry].double().log() if mask.dtype == torch.bool else mask)
-        weights = scores.softmax(-1)
-        if signs is not None:
-            weights = weights * (signs[entry, :, :queries, :keys] > 0) / (1 - case.dropout)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
-    return torch.cat(outputs)
+def _run_paged(trial: cases.Trial, device: str, dense: Tensors, options: Options) -> _Pairs:
+    """The call appends each sequence's last keys, one for each query. Their slots, and all after them, hold NaN."""
+    q, k, v = dense
+    ends = _uneven(trial.keys)
+    lengths = [end - trial.queries for end in ends]
+    new_k, new_v = (x[:, -trial.queries :].clone() for x in (k, v))
+    for sequence, length in enumerate(lengths):
+        k[sequence, length:] = v[sequence, length:] = math.nan
+    k, v, options["block_table"] = addressing.paginate(k, v, trial.page_size, trial.generator("pages"))
+
+    appended = sequences.append(q, k, v, new_k, new_v, lengths, trial.causal, block_table=options["block_table"])
+    exact, _ = sequences.cached_attention(*appended, ends, dtype=torch.float64, **options)
+    options |= {"k": new_k, "v": new_v, "cache_seqlens": torch.tensor(lengths, dtype=torch.int32)}
+    out = flash_attn_rocm.flash_attn_with_kvcache(q.to(device), k.to(device), v.to(device), **_moved(options, device))
+    return [(out.cpu(), exact)]

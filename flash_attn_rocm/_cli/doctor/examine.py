@@ -1,13 +1,12 @@
 """Gathers the report, which is what `doctor --json` prints."""
 
 import contextlib
-import itertools
 import platform
 from typing import Any
 
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._cli import terminal
-from flash_attn_rocm._cli.doctor import cases, fixes, installation
+from flash_attn_rocm._cli.doctor import fixes, installation
 from flash_attn_rocm._cli.doctor.worker import ProbeError, Worker
 from flash_attn_rocm._machine import advice
 
@@ -32,10 +31,10 @@ def examine() -> Report:
         _add_problem(report, f"Code objects are missing or damaged: {names}.", fixes.reinstall())
     with contextlib.closing(Worker()) as worker, contextlib.closing(terminal.ProgressBar()) as progress:
         progress.show("starting torch", 0, 1)
-        if _survey(report, worker):
+        if plan := _survey(report, worker):
             for device in report["devices"]:
                 if _has_kernels(report, device):
-                    _run_cases(report, device, worker, progress)
+                    _run_cases(report, device, plan, worker, progress)
                 if device["ok"] and device["device"] != "cpu":
                     with contextlib.suppress(ProbeError):
                         device["tuning"] = worker.call("tuning", device["device"])
@@ -50,13 +49,13 @@ def _add_problem(report: Report, problem: str, fix: str) -> None:
     report["problems"].append({"problem": problem, "fix": fix})
 
 
-def _survey(report: Report, worker: Worker) -> bool:
-    """Find the versions and the devices, and return whether there is anything to run."""
+def _survey(report: Report, worker: Worker) -> list[Report]:
+    """Find the versions and the devices. Return the conformance run's cases, or none if nothing can run."""
     try:
         report["versions"] |= worker.call("torch_versions")
     except ProbeError as error:
         _add_problem(report, f"torch cannot be imported: {error}", advice.for_failed_torch(str(error)))
-        return False
+        return []
 
     gpus, rocm_torch = [], bool(report["versions"]["hip"])
     try:
@@ -75,10 +74,11 @@ def _survey(report: Report, worker: Worker) -> bool:
 
     try:
         worker.call("load_extension")
+        plan: list[Report] = worker.call("conformance_plan")
     except ProbeError as error:
         _add_problem(report, f"The import failed: {error}", fixes.for_extension(str(error)))
-        return False
-    return True
+        return []
+    return plan
 
 
 def _gpu(device: Report) -> advice.Gpu:
@@ -108,16 +108,17 @@ def _has_kernels(report: Report, device: Report) -> bool:
     return False
 
 
-def _run_cases(report: Report, device: Report, worker: Worker, progress: terminal.ProgressBar) -> None:
+def _run_cases(
+    report: Report, device: Report, plan: list[Report], worker: Worker, progress: terminal.ProgressBar
+) -> None:
     """A wrong answer lets the run go on. An error ends it, since a GPU that has hung once would hang again."""
-    plan, failures = list(itertools.product(cases.DTYPES, cases.CASES)), []
-    for done, (dtype, case) in enumerate(plan):
-        label = f"{case.name} ({dtype}, head size {case.head_size})"
+    failures = []
+    for done, case in enumerate(plan):
+        label = f"{case['name']} ({case['dtype']}, head size {case['head_size']})"
         progress.show(f"{device['device']}: {label}", done, len(plan))
-        entry = {"name": case.name, "dtype": dtype, "head_size": case.head_size, "ok": False}
-        device["cases"].append(entry | {"error": None, "limit": None, "kernels": []})
+        device["cases"].append(case | {"ok": False, "error": None, "limit": None, "kernels": []})
         try:
-            result = worker.call("conformance", device["device"], dtype, case)
+            result = worker.call("conformance", device["device"], case["dtype"], case["name"])
         except ProbeError as error:
             failures.append(f"{label}: {error}")
             break

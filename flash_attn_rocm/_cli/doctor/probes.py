@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flash_attn_rocm._cli.doctor.conformance import conformance as conformance  # The worker looks for it here.
+# The worker looks for these two here.
+from flash_attn_rocm._cli.doctor.conformance import conformance as conformance
+from flash_attn_rocm._cli.doctor.conformance import conformance_plan as conformance_plan
 from flash_attn_rocm._machine import gpus
 
 

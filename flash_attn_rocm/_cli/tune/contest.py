@@ -11,7 +11,7 @@ import torch
 import flash_attn_rocm
 from flash_attn_rocm._cli.bench import measure
 from flash_attn_rocm._cli.bench.checks import GradientCheck, OutputCheck
-from flash_attn_rocm._cli.bench.workloads import Workload
+from flash_attn_rocm._cli.bench.workloads import MASKS, Workload
 from flash_attn_rocm._passes.availability import is_out_of_memory
 from flash_attn_rocm._passes.backward import run_both_passes
 from flash_attn_rocm._passes.forward import forward
@@ -32,9 +32,13 @@ def workload_for(tuned: classes.Class, sample: classes.Sample, multiprocessors: 
             queries = min(queries, max(rows, kind.least_queries))
         heads = sample.group * max(1, round(rows / queries / sample.group))
     return Workload(
-        *(tuned.name, kind.name, 1, heads, heads // sample.group, queries, sample.keys, tuned.head_size, tuned.dtype),
+        *(tuned.name, queries, sample.keys, tuned.head_size),
+        heads=heads,
+        key_heads=heads // sample.group,
+        group=kind.name,
+        dtype=tuned.dtype,
         causal=kind.causal,
-        mask=kind.mask,
+        mask=MASKS[kind.mask] if kind.mask else None,
         backward=kind.training,
     )
 
@@ -43,13 +47,14 @@ class _Problem:
     """One timed shape on the device. In training a call is both passes, and its results are the gradients."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
-        self.inputs, self.mask, self.causal = workload.inputs(device), workload.attn_mask(device), workload.causal
+        self.inputs, self._options = workload.inputs_on(device)
+        self.mask, self.causal = self._options.get("attn_mask"), workload.causal
         self._out_gradient = torch.randn_like(self.inputs[0]) if workload.backward else None
         self.accepts: Callable[..., bool]
         if self._out_gradient is None:
-            self.accepts = OutputCheck(self.inputs, self.causal, self.mask)
+            self.accepts = OutputCheck(self.inputs, self._options)
         else:
-            self.accepts = GradientCheck(workload, self.inputs, self._out_gradient)
+            self.accepts = GradientCheck(self.inputs, self._options, self._out_gradient)
             for tensor in self.inputs:
                 tensor.requires_grad_()
 
@@ -57,7 +62,7 @@ class _Problem:
         if by_sdpa:
             out = torch_backends.attend(*self.inputs, self.mask, self.causal)
         else:
-            out = flash_attn_rocm.flash_attn_func(*self.inputs, causal=self.causal, attn_mask=self.mask)
+            out = flash_attn_rocm.flash_attn_func(*self.inputs, **self._options)
         return (out,) if self._out_gradient is None else torch.autograd.grad(out, self.inputs, self._out_gradient)
 
 
