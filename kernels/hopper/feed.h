@@ -3,8 +3,9 @@
 // numbers that go with those. The other warpgroups, the consumers, compute.
 #pragma once
 
-#include "hopper/schedule.h"
 #include "hopper/wgmma.h"
+
+#include "hopper/schedule.h"  // After the primitives, which a test on the host replaces.
 
 namespace far {
 

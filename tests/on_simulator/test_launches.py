@@ -112,10 +112,11 @@ def test_no_backward_launch_lasts_a_quarter_of_a_second(hollow_kernels, card, pr
         hip.open_target(*CARDS[card][:2], hollow_kernels) as device,
         hip.untouched((1, case.queries, case.heads, case.head_size), c_api.DTYPE_NAMED[dtype]) as x,
         hip.untouched((1, case.heads, case.queries), torch.float32) as lse,
+        hip.untouched((case.heads, case.queries + case.head_size + 4), torch.float32) as workspace,
         hip.launches(lambda _: 0) as launches,
     ):
         forward = c_api.forward_args(x, x, x, x, lse, **OPTIONS)
-        forward.workspace, forward.workspace_bytes = lse.data_ptr(), lse.nbytes
+        forward.workspace, forward.workspace_bytes = workspace.data_ptr(), workspace.nbytes
         device.launch("backward", c_api.backward_args(forward, x, None, (x, x, x), torch.Tensor.data_ptr))
     for side, products in (("_queries_", 3), ("_keys_", 4)):
         assert_short(covering_a_grid([each for each in launches if side in each.kernel]), products, card, problem)
