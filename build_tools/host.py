@@ -19,7 +19,7 @@ from build_tools.toolchain import Llvm
 
 HOST_FLAGS = (
     *("-std=c11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"),
-    "-fasynchronous-unwind-tables",  # libtorch throws C++ exceptions through our frames.
+    "-fasynchronous-unwind-tables",  # For profilers and debuggers.
     "-Werror=implicit-function-declaration",
     *("-DFAR_BUILDING_LIBRARY", "-DPy_LIMITED_API=0x030A0000"),
 )

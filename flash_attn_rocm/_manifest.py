@@ -23,7 +23,7 @@ GPU_HEAD_SIZE_STEP = 8
 # may ask for it; csrc/base/features.c has the exact conditions.
 FEATURES = {
     "causal": ("causal",),
-    "window": ("window_left", "window_right"),
+    "window": ("window_size",),
     "any_scale": ("softmax_scale",),  # One that is not positive, or is extreme.
     "key_mask": ("attn_mask",),  # The same for all of a key head's rows.
     "row_mask": ("attn_mask",),
@@ -59,7 +59,10 @@ PATHS = {
     "cpu_backward": _GENERAL & ~_CACHES,
     "cpu_append": _PAGED,
     "tuned": features("causal any_scale key_mask row_mask cache"),  # They leave a call in the class that `tune` timed.
-    "sdpa": features("causal any_scale key_mask row_mask dropout"),  # PyTorch's attention, when we hand a call to it.
+    # Those to which an integration may hand a call.
+    "sdpa": features("causal any_scale key_mask row_mask dropout"),
+    "comfyui_flash": features("causal any_scale dropout"),
+    "transformers": features("causal window any_scale key_mask row_mask softcap dropout"),
 }
 
 # ---- Kernels ----

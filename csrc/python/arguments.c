@@ -1,253 +1,340 @@
 #include "python/arguments.h"
 
+#include <float.h>
+#include <math.h>
 #include <string.h>
 
-#include "base/error.h"
-#include "base/problem.h"
+/* ---- The record ---- */
 
-#define INVALID(...) FAR_FAIL(error, FAR_INVALID_ARGUMENT, __VA_ARGS__)
-#define VIEW(name) (&call->views[SLOT_##name])
-#define VALUE(name) (call->values[SLOT_##name])
+/* clang-format off */
+#define OPTIONS(X)                                                                                              \
+  X(softmax_scale) X(causal) X(window_size) X(softcap) X(alibi_slopes) X(attn_mask) X(dropout_p)                \
+  X(dropout_seed) X(query_offsets) X(key_offsets) X(most_queries) X(most_keys) X(key_starts) X(key_lengths)     \
+  X(key_batches) X(block_table) X(appended_keys) X(splits) X(top_left) X(axes) X(heads) X(out_axes) X(out_order)
+/* clang-format on */
 
-#define SLOT_NAME(name) #name,
-const char *const far_slot_names[FAR_SLOT_COUNT] = {FAR_TENSOR_SLOTS(SLOT_NAME) FAR_SCALAR_SLOTS(SLOT_NAME)};
+enum { MOST_OPTIONS = 64 };
 
-/* ---- Checking ---- */
+#define POSITION(name) int name;
+static struct {
+  OPTIONS(POSITION)
+} positions;
+static int option_count;
+static PyObject *defaults[MOST_OPTIONS];
 
-static far_status read_view(torch_tensor *tensor, const char *name, far_view *result, far_error *error) {
-  if (far_torch.get_data_ptr(tensor, &result->data) || far_torch.get_dim(tensor, &result->rank) ||
-      far_torch.get_sizes(tensor, &result->sizes) || far_torch.get_strides(tensor, &result->strides) ||
-      far_torch.get_dtype(tensor, &result->dtype) || far_torch.get_device_type(tensor, &result->device_type) ||
-      far_torch.get_device_index(tensor, &result->device_index)) {
-    return INVALID("%s must be a dense tensor with storage", name);
+static const char *option_name(int position) {
+  return PyUnicode_AsUTF8AndSize(PyTuple_GetItem(far_bound.option_names, position), NULL);
+}
+
+static bool find_option(const char *name, int *position) {
+  for (*position = 0; *position < option_count; ++*position) {
+    if (strcmp(option_name(*position), name) == 0) return true;
   }
-  result->elements = 1;
-  for (int64_t axis = 0; axis < result->rank; axis++) result->elements *= result->sizes[axis];
+  PyErr_Format(PyExc_ValueError, "Options has no field %s", name);
+  return false;
+}
+
+#define FIND(name) &&find_option(#name, &positions.name)
+
+bool far_find_options(void) {
+  const Py_ssize_t count = PyTuple_Size(far_bound.option_defaults);
+  option_count = count < MOST_OPTIONS ? (int)count : MOST_OPTIONS;
+  for (int i = 0; i < option_count; i++) defaults[i] = PyTuple_GetItem(far_bound.option_defaults, i);
+  return count >= 0 OPTIONS(FIND);
+}
+
+/* One option's value, or NULL where it has its default. */
+typedef struct option {
+  const char *name;
+  PyObject *value;
+} option;
+
+static option take(PyObject **unread, int position, const char *name) {
+  const option taken = {name, unread[position]};
+  unread[position] = NULL;
+  return taken;
+}
+#define TAKE(name) take(unread, positions.name, #name)
+
+/* ---- Numbers. Each function leaves its result alone for a default. ---- */
+
+static far_status read_flag(far_reader *reader, option given, int32_t *flag) {
+  if (!given.value) return FAR_OK;
+  *flag = given.value == far_bound.true_;
+  return far_is_exactly(given.value, far_bound.Bool) ? FAR_OK : FAR_REFUSE("%s is no bool", given.name);
+}
+
+static far_status read_integer(far_reader *reader, option given, int64_t least, int64_t most, int64_t *number) {
+  if (!given.value) return FAR_OK;
+  int is_wrong = !far_is_exactly(given.value, far_bound.Int);
+  if (!is_wrong) *number = PyLong_AsLongLongAndOverflow(given.value, &is_wrong);
+  if (!is_wrong && *number >= least && *number <= most) return FAR_OK;
+  return FAR_REFUSE("%s must be an int from %lld to %lld", given.name, (long long)least, (long long)most);
+}
+
+static far_status read_count(far_reader *reader, option given, int64_t *count) {
+  return read_integer(reader, given, 0, FAR_MAX_EXTENT, count);
+}
+
+/* The core sees fp32, and rounding to it may turn a number that is refused into one that is not. */
+static far_status read_float(far_reader *reader, option given, float *result) {
+  if (!given.value) return FAR_OK;
+  int64_t whole = 0;
+  const bool is_float = far_is_exactly(given.value, far_bound.Float);
+  if (!is_float) FAR_TRY(read_integer(reader, given, INT64_MIN, INT64_MAX, &whole));
+  const double number = is_float ? PyFloat_AsDouble(given.value) : (double)whole, size = number < 0 ? -number : number;
+  if (size > FLT_MAX || (reader->flags & FAR_UNCHECKED && size > 0 && size < FLT_MIN)) {
+    return FAR_REFUSE("%s is beyond fp32", given.name);
+  }
+  *result = (float)number;
   return FAR_OK;
 }
 
-static bool is_given(const far_view *tensor) { return tensor->elements > 0; }
-
-/* Whether the view has this dtype and these sizes, and its last `dense_axes` axes are contiguous. */
-static bool matches(const far_view *tensor, int32_t dtype, int64_t rank, const int64_t *sizes, int64_t dense_axes) {
-  if (tensor->dtype != dtype || tensor->rank != rank) return false;
-  int64_t dense_stride = 1;
-  for (int64_t axis = rank - 1; axis >= 0; axis--) {
-    if (tensor->sizes[axis] != sizes[axis]) return false;
-    const bool stride_matters = axis >= rank - dense_axes && sizes[axis] > 1 && is_given(tensor);
-    if (stride_matters && tensor->strides[axis] != dense_stride) return false;
-    dense_stride *= sizes[axis];
+static far_status read_window(far_reader *reader, option given, far_forward_args *args) {
+  if (!given.value) return FAR_OK;
+  const bool is_sequence = far_is_exactly(given.value, far_bound.Tuple) || far_is_exactly(given.value, far_bound.List);
+  PyObject *sides = is_sequence ? PySequence_Tuple(given.value) : NULL;
+  far_status status = sides && PyTuple_Size(sides) == 2 ? FAR_OK : FAR_REFUSE("window_size must be two integers");
+  int64_t *results[] = {&args->window_left, &args->window_right};
+  for (int i = 0; i < 2 && status == FAR_OK; i++) {
+    status = read_integer(reader, (option){given.name, PyTuple_GetItem(sides, i)}, INT64_MIN, INT64_MAX, results[i]);
+    if (*results[i] < 0) *results[i] = -1;
   }
-  return true;
+  Py_DecRef(sides);
+  return status;
 }
 
-static int64_t batch_of(const far_op_call *call) {
-  return is_given(VIEW(query_offsets)) ? VIEW(query_offsets)->elements - 1 : VIEW(q)->sizes[0];
+/* ---- q, k and v ---- */
+
+static far_status read_axes(far_request *request, PyObject **unread, int64_t *heads) {
+  far_reader *reader = &request->reader;
+  int64_t axes = 0, out_axes = 0, out_order = 0;
+  FAR_TRY(read_integer(reader, TAKE(axes), 0, FAR_NO_BATCH, &axes));
+  FAR_TRY(read_integer(reader, TAKE(out_axes), 0, FAR_NO_BATCH, &out_axes));
+  FAR_TRY(read_integer(reader, TAKE(out_order), 0, FAR_LIKE_QUERY - 1, &out_order));
+  request->axes = (far_axes)axes;
+  request->out_axes = (far_axes)out_axes;
+  request->out_order = (int)out_order;
+  return read_count(reader, TAKE(heads), heads);
 }
 
-static bool fits(const far_op_call *call, int slot) {
-  const far_view *tensor = &call->views[slot];
-  const int64_t *q = VIEW(q)->sizes, *k = VIEW(k)->sizes, *v = VIEW(v)->sizes;
-  const int64_t batch = batch_of(call), appended = (int64_t)VALUE(appended_keys);
-  const int64_t entries = is_given(VIEW(block_table)) || is_given(VIEW(key_batches)) ? k[0] : q[0];
-  const int32_t dtype = VIEW(q)->dtype;
-#define IS(dtype, dense_axes, ...) \
-  matches(tensor, dtype, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__}, dense_axes)
-  switch (slot) {
-    case SLOT_q:
-    case SLOT_q_gradient:
-    case SLOT_rotated_q:
-      return IS(dtype, 1, q[0], q[1], q[2], q[3]);
-    case SLOT_k:
-    case SLOT_k_gradient:
-      return IS(dtype, 1, entries, k[1], k[2], q[3]);
-    case SLOT_v:
-    case SLOT_v_gradient:
-      return IS(dtype, 1, entries, k[1], k[2], v[3]);
-    case SLOT_out:
-    case SLOT_out_gradient:
-      return IS(dtype, 1, q[0], q[1], q[2], v[3]);
-    case SLOT_out_remainder:
-      return IS(dtype, 4, q[0], q[2], q[1], v[3]);
-    case SLOT_lse:
-    case SLOT_lse_remainder:
-    case SLOT_lse_gradient:
-      return IS(far_torch.dtype_float32(), 3, q[0], q[2], q[1]);
-    case SLOT_alibi_slopes:
-      return IS(far_torch.dtype_float32(), 1, batch, q[2]);
-    case SLOT_attn_mask:
-      return IS(tensor->dtype, 0, q[0], q[2], q[1], k[1]);
-    case SLOT_workspace:
-      return IS(far_torch.dtype_float32(), 1, tensor->elements);
-    case SLOT_dropout_seed:
-      return IS(far_torch.dtype_int64(), 1, 2);
-    case SLOT_query_offsets:
-    case SLOT_key_offsets:
-      return q[0] == 1 && IS(far_torch.dtype_int32(), 1, batch + 1);
-    case SLOT_key_starts:
-    case SLOT_key_lengths:
-    case SLOT_key_batches:
-      return IS(far_torch.dtype_int32(), 1, batch);
-    case SLOT_block_table:
-      return tensor->rank == 2 && tensor->sizes[1] <= FAR_MAX_EXTENT && k[1] <= FAR_MAX_EXTENT &&
-             IS(far_torch.dtype_int32(), 1, batch, tensor->sizes[1]);
-    case SLOT_new_k:
-      return IS(dtype, 1, q[0], appended, k[2], q[3]);
-    case SLOT_new_v:
-      return IS(dtype, 1, q[0], appended, k[2], v[3]);
-    case SLOT_rotary_cos:
-    case SLOT_rotary_sin:
-      return VIEW(rotary_cos)->rank == 2 && matches(tensor, dtype, 2, VIEW(rotary_cos)->sizes, 2);
-    default:
-      return false;
+/* Pages always have four axes. */
+static far_status read_inputs(far_request *request, PyObject *k, PyObject *v, int64_t merged_heads, bool is_paged) {
+  far_reader *reader = &request->reader;
+  far_view *q = &request->queries, *keys = &request->keys, *values = &request->values;
+  const bool gets_gradients = reader->flags & FAR_FOR_GRADIENTS;
+  FAR_TRY(far_read_view(reader, "q", request->q, gets_gradients, q));
+  FAR_TRY(far_read_view(reader, "k", k, gets_gradients, keys));
+  FAR_TRY(far_read_view(reader, "v", v, gets_gradients, values));
+  const int64_t merged_size = merged_heads && q->sizes[2] % merged_heads == 0 ? q->sizes[2] / merged_heads : 0;
+  const far_axes key_axes = is_paged ? FAR_TOKENS_FIRST : request->axes;
+  if (!far_reorder(q, request->axes, merged_size) || !far_reorder(keys, key_axes, merged_size) ||
+      !far_reorder(values, key_axes, merged_size) || values->sizes[3] == 0 ||
+      (request->out_axes == FAR_NO_BATCH && q->sizes[0] != 1)) {
+    return FAR_REFUSE("q, k and v do not have the axes of this call");
   }
-#undef IS
-}
+  const int64_t *n = keys->sizes;
+  FAR_TRY(FAR_EXPECT(reader, "q", q, q->dtype, 1, q->sizes[0], q->sizes[1], q->sizes[2], q->sizes[3]));
+  FAR_TRY(FAR_EXPECT(reader, "k", keys, q->dtype, 1, n[0], n[1], n[2], q->sizes[3]));
+  FAR_TRY(FAR_EXPECT(reader, "v", values, q->dtype, 1, n[0], n[1], n[2], values->sizes[3]));
+  if (reader->flags & FAR_UNCHECKED && !(q->data && keys->data)) return FAR_REFUSE("q or k is empty");
+  if (reader->flags & FAR_UNGROUPED && q->sizes[2] != n[2]) return far_misfit(reader, "k");
 
-/* The Python functions have checked all this with better messages. The raw ops are reachable too, and must be
- * memory-safe. A tensor that is needed but absent becomes a NULL, which the core refuses. */
-far_status far_read_views(far_op_call *call, far_error *error) {
-  for (int slot = 0; slot < FAR_TENSOR_COUNT; slot++) {
-    torch_tensor *tensor = far_as_pointer(call->values[slot]);
-    if (tensor) FAR_TRY(read_view(tensor, far_slot_names[slot], &call->views[slot], error));
-  }
-  const far_view *q = VIEW(q);
-  if (q->rank != 4 || VIEW(k)->rank != 4 || VIEW(v)->rank != 4) return INVALID("q, k and v must have 4 dimensions");
-  if (VIEW(v)->sizes[3] == 0) return INVALID("v must have at least one channel");
-  for (int slot = 0; slot < FAR_TENSOR_COUNT; slot++) {
-    const far_view *tensor = &call->views[slot];
-    if (!is_given(tensor) && slot > SLOT_v) continue;
-    if (!fits(call, slot) || tensor->device_type != q->device_type || tensor->device_index != q->device_index) {
-      return INVALID("%s has the wrong shape, strides, dtype or device for this q", far_slot_names[slot]);
-    }
-  }
+  request->args = (far_forward_args){
+      .struct_size = sizeof(far_forward_args),
+      .batch = q->sizes[0],
+      .query_length = q->sizes[1],
+      .key_length = n[1],
+      .query_heads = q->sizes[2],
+      .key_heads = n[2],
+      .head_size = q->sizes[3],
+      .value_head_size = values->sizes[3],
+      .dtype = q->dtype,
+      .window_left = -1,
+      .window_right = -1,
+      .softmax_scale = q->sizes[3] ? (float)pow((double)q->sizes[3], -0.5) : 0,
+      .q = far_as_tensor(q),
+      .k = far_as_tensor(keys),
+      .v = far_as_tensor(values),
+  };
   return FAR_OK;
 }
 
-/* ---- Converting ---- */
-
-static float as_float(torch_value value) {
-  double number;
-  memcpy(&number, &value, sizeof number);
-  return (float)number;
+far_status far_read_like(far_request *request, const char *name, PyObject *tensor, far_axes axes, const far_view *like,
+                         int64_t channels, far_tensor *result) {
+  far_reader *reader = &request->reader;
+  far_view view;
+  FAR_TRY(far_read_view(reader, name, tensor, false, &view));
+  if (!far_reorder(&view, axes, channels)) return far_misfit(reader, name);
+  *result = far_as_tensor(&view);
+  return FAR_EXPECT(reader, name, &view, request->args.dtype, 1, like->sizes[0], like->sizes[1], like->sizes[2],
+                    channels);
 }
 
-static void *data_of(const far_view *tensor) { return is_given(tensor) ? tensor->data : NULL; }
+/* ---- Sequences ---- */
 
-static far_tensor as_tensor(const far_view *tensor) {
-  if (!is_given(tensor)) return (far_tensor){0};
-  return (far_tensor){tensor->data, tensor->strides[0], tensor->strides[1], tensor->strides[2]};
+static far_status read_vector(far_reader *reader, option given, int32_t dtype, int64_t length, const void **data) {
+  far_view view;
+  FAR_TRY(far_read_view(reader, given.name, given.value, false, &view));
+  *data = view.data;
+  return FAR_EXPECT(reader, given.name, &view, dtype, 1, length);
 }
 
-static int32_t as_dtype(int32_t torch_dtype) {
-  if (torch_dtype == far_torch.dtype_float16()) return FAR_FLOAT16;
-  if (torch_dtype == far_torch.dtype_bfloat16()) return FAR_BFLOAT16;
-  if (torch_dtype == far_torch.dtype_bool()) return FAR_BOOL;
-  return torch_dtype == far_torch.dtype_float32() ? FAR_FLOAT32 : -1;
+static far_status read_indices(far_reader *reader, option given, int64_t length, const int32_t **indices) {
+  const void *data = NULL;
+  if (given.value) FAR_TRY(read_vector(reader, given, FAR_INT32, length, &data));
+  *indices = data;
+  return FAR_OK;
 }
 
-static far_mask as_mask(const far_view *mask) {
-  if (!is_given(mask)) return (far_mask){0};
-  const int64_t *strides = mask->strides;
-  return (far_mask){mask->data, strides[0], strides[1], strides[2], strides[3], as_dtype(mask->dtype)};
+/* A varlen batch arrives as a batch of one. */
+static far_status read_varlen(far_request *request, PyObject **unread, bool is_paged) {
+  far_reader *reader = &request->reader;
+  far_forward_args *args = &request->args;
+  const option offsets = TAKE(query_offsets);
+  if (!offsets.value) return request->axes == FAR_NO_BATCH ? FAR_REFUSE("query_offsets is None") : FAR_OK;
+  far_view view;
+  FAR_TRY(far_read_view(reader, offsets.name, offsets.value, false, &view));
+  if (args->batch != 1) return far_misfit(reader, offsets.name);
+  FAR_TRY(FAR_EXPECT(reader, offsets.name, &view, FAR_INT32, 1, view.sizes[0]));
+  args->query_offsets = view.data;
+  args->batch = view.sizes[0] - 1;
+  args->total_queries = args->query_length;
+  args->total_keys = is_paged ? 0 : args->key_length;
+  args->query_length = args->key_length = 0;
+  FAR_TRY(read_count(reader, TAKE(most_queries), &args->query_length));
+  FAR_TRY(read_count(reader, TAKE(most_keys), &args->key_length));
+  return read_indices(reader, TAKE(key_offsets), args->batch + 1, &args->key_offsets);
 }
 
-static void run_on_torch_threads(int64_t count, far_range_fn body, void *context) {
-  far_torch.parallel_for(0, count, 1, body, context);
+static far_status read_pages(far_request *request, option table) {
+  far_reader *reader = &request->reader;
+  far_forward_args *args = &request->args;
+  far_view view;
+  FAR_TRY(far_read_view(reader, table.name, table.value, false, &view));
+  FAR_TRY(FAR_EXPECT(reader, table.name, &view, FAR_INT32, 1, args->batch, view.sizes[1]));
+  args->page_size = request->keys.sizes[1];
+  if (!view.data || args->page_size > FAR_MAX_EXTENT / view.sizes[1]) return far_misfit(reader, table.name);
+  args->block_table = view.data;
+  args->block_table_stride = view.strides[0];
+  args->block_table_columns = view.sizes[1];
+  request->room = view.sizes[1] * args->page_size;
+  if (!args->query_offsets) args->key_length = request->room;
+  return FAR_OK;
 }
 
-/* A packed batch arrives as a batch of one, and a paged cache as a batch of pages. */
-static void describe_sequences(const far_op_call *call, far_forward_args *args) {
-  const far_view *table = VIEW(block_table);
-  if (args->query_offsets) {
-    args->total_queries = args->query_length;
-    args->total_keys = is_given(table) ? 0 : args->key_length;
-    args->query_length = (int64_t)VALUE(most_queries);
-    args->key_length = (int64_t)VALUE(most_keys);
+/* One length for all sequences is the same as a shorter cache, and needs no tensor. But a window may be unlimited in
+ * that and not in the real one, which matters unless the call is causal. */
+static far_status read_lengths(far_request *request, option given) {
+  far_reader *reader = &request->reader;
+  far_forward_args *args = &request->args;
+  if (!given.value || !far_is_exactly(given.value, far_bound.Int)) {
+    return read_indices(reader, given, args->batch, &args->key_lengths);
   }
-  if (args->key_batches || is_given(table)) args->cache_entries = VIEW(k)->sizes[0];
-  if (is_given(table)) {
-    args->block_table = table->data;
-    args->block_table_stride = table->strides[0];
-    args->page_size = VIEW(k)->sizes[1];
-    args->block_table_columns = table->sizes[1];
-    if (!args->query_offsets) args->key_length = table->sizes[1] * args->page_size;
+  const bool has_window = args->window_left >= 0 || args->window_right >= 0;
+  if ((has_window && !args->causal && args->window_right != 0) || args->query_offsets || args->key_starts) {
+    return FAR_REFUSE("%s must be a tensor in this call", given.name);
   }
+  FAR_TRY(read_integer(reader, given, 0, request->room - args->appended_keys, &args->key_length));
+  args->key_length += args->appended_keys;
+  return FAR_OK;
 }
 
-far_forward_args far_forward_args_of(const far_op_call *call) {
-  far_forward_args args = {
-      .struct_size = sizeof args,
-      .batch = batch_of(call),
-      .query_length = VIEW(q)->sizes[1],
-      .key_length = VIEW(k)->sizes[1],
-      .query_heads = VIEW(q)->sizes[2],
-      .key_heads = VIEW(k)->sizes[2],
-      .head_size = VIEW(q)->sizes[3],
-      .value_head_size = VIEW(v)->sizes[3],
-      .dtype = as_dtype(VIEW(q)->dtype),
-      .causal = (uint8_t)VALUE(causal),
-      .window_left = (int64_t)VALUE(window_left),
-      .window_right = (int64_t)VALUE(window_right),
-      .softmax_scale = as_float(VALUE(softmax_scale)),
-      .softcap = as_float(VALUE(softcap)),
-      .alibi_slopes = data_of(VIEW(alibi_slopes)),
-      .alibi_batch_stride = is_given(VIEW(alibi_slopes)) ? VIEW(alibi_slopes)->strides[0] : 0,
-      .mask = as_mask(VIEW(attn_mask)),
-      .q = as_tensor(VIEW(q)),
-      .k = as_tensor(VIEW(k)),
-      .v = as_tensor(VIEW(v)),
-      .out = as_tensor(VIEW(out)),
-      .lse = data_of(VIEW(lse)),
-      .stream = far_as_pointer(VALUE(stream)),
-      .workspace = data_of(VIEW(workspace)),
-      .workspace_bytes = (size_t)VIEW(workspace)->elements * sizeof(float),
-      .parallel_for = far_torch.parallel_for ? run_on_torch_threads : NULL,
-      .threads = (int64_t)VALUE(threads),
-      .uncounted = (uint8_t)VALUE(uncounted),
-      .splits = (int64_t)VALUE(splits),
-      .lse_remainder = data_of(VIEW(lse_remainder)),
-      .dropout_p = as_float(VALUE(dropout_p)),
-      .dropout_seed = data_of(VIEW(dropout_seed)),
-      .query_offsets = data_of(VIEW(query_offsets)),
-      .key_offsets = data_of(VIEW(key_offsets)),
-      .key_starts = data_of(VIEW(key_starts)),
-      .key_lengths = data_of(VIEW(key_lengths)),
-      .appended_keys = (int64_t)VALUE(appended_keys),
-      .key_batches = data_of(VIEW(key_batches)),
-      .tiling = (int64_t)VALUE(tiling),
-      .out_remainder = data_of(VIEW(out_remainder)),
-  };
-  describe_sequences(call, &args);
-  return args;
+static far_status read_cache(far_request *request, PyObject **unread, option table) {
+  far_reader *reader = &request->reader;
+  far_forward_args *args = &request->args;
+  request->room = request->keys.sizes[1];
+  if (table.value) FAR_TRY(read_pages(request, table));
+  FAR_TRY(read_indices(reader, TAKE(key_starts), args->batch, &args->key_starts));
+  FAR_TRY(read_indices(reader, TAKE(key_batches), args->batch, &args->key_batches));
+  const int64_t entries = request->keys.sizes[0], needed = request->queries.sizes[0];
+  if (args->key_batches || table.value) {
+    args->cache_entries = entries;
+  } else if (entries < needed || (entries > needed && !(reader->flags & FAR_SPARE_ENTRIES))) {
+    return far_misfit(reader, "k");
+  }
+  return read_lengths(request, TAKE(key_lengths));
 }
 
-far_backward_args far_backward_args_of(const far_op_call *call, const far_forward_args *forward) {
-  return (far_backward_args){
-      .struct_size = sizeof(far_backward_args),
-      .forward = forward,
-      .out_gradient = as_tensor(VIEW(out_gradient)),
-      .lse_gradient = data_of(VIEW(lse_gradient)),
-      .q_gradient = as_tensor(VIEW(q_gradient)),
-      .k_gradient = as_tensor(VIEW(k_gradient)),
-      .v_gradient = as_tensor(VIEW(v_gradient)),
-      .splits = (int64_t)VALUE(splits),
-      .has_all_keys = forward->lse_remainder != NULL, /* Only the pass that autograd recorded has one. */
-  };
+/* ---- Scores ---- */
+
+static far_status read_slopes(far_reader *reader, option given, far_forward_args *args) {
+  if (!given.value) return FAR_OK;
+  far_view view;
+  FAR_TRY(far_read_view(reader, given.name, given.value, false, &view));
+  args->alibi_slopes = view.data;
+  if (view.rank == 1) return FAR_EXPECT(reader, given.name, &view, FAR_FLOAT32, 1, args->query_heads);
+  args->alibi_batch_stride = view.strides[0];
+  return FAR_EXPECT(reader, given.name, &view, FAR_FLOAT32, 1, args->batch, args->query_heads);
 }
 
-far_append_args far_append_args_of(const far_op_call *call, const far_forward_args *forward) {
-  const far_view *cosines = VIEW(rotary_cos);
-  return (far_append_args){
-      .struct_size = sizeof(far_append_args),
-      .forward = forward,
-      .new_k = as_tensor(VIEW(new_k)),
-      .new_v = as_tensor(VIEW(new_v)),
-      .rotary_cos = data_of(cosines),
-      .rotary_sin = data_of(VIEW(rotary_sin)),
-      .rotary_positions = is_given(cosines) ? cosines->sizes[0] : 0,
-      .rotary_size = is_given(cosines) ? 2 * cosines->sizes[1] : 0,
-      .rotary_interleaved = (uint8_t)VALUE(rotary_interleaved),
-      .rotated_q = as_tensor(VIEW(rotated_q)),
-  };
+static far_status read_mask(far_request *request, option given) {
+  if (!given.value) return FAR_OK;
+  far_reader *reader = &request->reader;
+  far_forward_args *args = &request->args;
+  far_view view;
+  FAR_TRY(far_read_view(reader, given.name, given.value, false, &view));
+  const int64_t full[] = {args->batch, args->query_heads, args->query_length, args->key_length};
+  int64_t strides[4] = {0};
+  for (int own = 0, axis = 4 - view.rank; axis < 4; own++, axis++) {
+    if (view.sizes[own] != 1 && view.sizes[own] != full[axis]) return far_misfit(reader, given.name);
+    if (view.sizes[own] != 1) strides[axis] = view.strides[own];
+  }
+  args->mask = (far_mask){view.data, strides[0], strides[1], strides[2], strides[3], view.dtype};
+  request->mask_rank = view.rank;
+  return FAR_OK;
+}
+
+static far_status read_dropout(far_reader *reader, PyObject **unread, far_forward_args *args) {
+  const option seed = TAKE(dropout_seed);
+  const void *words = NULL;
+  if (seed.value) FAR_TRY(read_vector(reader, seed, FAR_INT64, 2, &words));
+  args->dropout_seed = words;
+  FAR_TRY(read_float(reader, TAKE(dropout_p), &args->dropout_p));
+  return args->dropout_p != 0 && !words ? FAR_REFUSE("dropout_p is not 0, but dropout_seed is None") : FAR_OK;
+}
+
+/* Aligned to the top left, no query sees the keys past the last query. Python divides the other cases into passes. */
+static far_status align_causal_mask(far_reader *reader, option given, far_forward_args *args, bool is_forward) {
+  int32_t top_left = 0;
+  FAR_TRY(read_flag(reader, given, &top_left));
+  if (!top_left || !args->causal || args->query_length == args->key_length) return FAR_OK;
+  if (!is_forward || args->query_length > args->key_length) return FAR_REFUSE("top_left needs more than one pass");
+  args->key_length = args->query_length;
+  return FAR_OK;
+}
+
+far_status far_read_request(far_request *request, PyObject *k, PyObject *v, PyObject *options, int64_t appended_keys) {
+  far_reader *reader = &request->reader;
+  far_forward_args *args = &request->args;
+  if (PyTuple_Size(options) != option_count) return FAR_REFUSE("options is no Options");
+  PyObject *unread[MOST_OPTIONS] = {0};
+  for (int i = 0; i < option_count; i++) {
+    PyObject *value = PyTuple_GetItem(options, i);
+    if (value != defaults[i]) unread[i] = value;
+  }
+
+  const option table = TAKE(block_table);
+  int64_t merged_heads = 0;
+  FAR_TRY(read_axes(request, unread, &merged_heads));
+  FAR_TRY(read_inputs(request, k, v, merged_heads, table.value));
+  FAR_TRY(read_float(reader, TAKE(softmax_scale), &args->softmax_scale));
+  FAR_TRY(read_float(reader, TAKE(softcap), &args->softcap));
+  FAR_TRY(read_flag(reader, TAKE(causal), &args->causal));
+  FAR_TRY(read_window(reader, TAKE(window_size), args));
+  FAR_TRY(read_count(reader, TAKE(splits), &args->splits));
+  FAR_TRY(read_count(reader, TAKE(appended_keys), &args->appended_keys));
+  if (appended_keys >= 0) args->appended_keys = appended_keys;
+  FAR_TRY(read_varlen(request, unread, table.value));
+  if (appended_keys >= 0 && !unread[positions.key_lengths]) return FAR_REFUSE("key_lengths is None");
+  FAR_TRY(read_cache(request, unread, table));
+  FAR_TRY(read_slopes(reader, TAKE(alibi_slopes), args));
+  FAR_TRY(read_mask(request, TAKE(attn_mask)));
+  FAR_TRY(read_dropout(reader, unread, args));
+  FAR_TRY(align_causal_mask(reader, TAKE(top_left), args, !request->is_backward));
+
+  for (int i = 0; i < option_count; i++) {
+    if (unread[i]) return FAR_REFUSE("%s is set, and this call does not support it", option_name(i));
+  }
+  return FAR_OK;
 }

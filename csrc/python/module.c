@@ -1,27 +1,29 @@
 /* flash_attn_rocm._C; its functions are described in _C.pyi. */
 #include <Python.h>
 
-#include "python/direct.h"
-#include "python/ops.h"
-#include "python/torch_shim.h"
+#include "python/arguments.h"
+#include "python/devices.h"
+#include "python/passes.h"
 
 static PyObject *raise_error(far_status status, const far_error *error) {
   /* A message cut at its limit may end inside a character; formatting replaces that instead of failing. */
   return PyErr_Format(status == FAR_INVALID_ARGUMENT ? PyExc_ValueError : PyExc_RuntimeError, "%s", error->message);
 }
 
-static PyObject *register_ops(PyObject *module, PyObject *unused) {
+static PyObject *bind(PyObject *module, PyObject *objects) {
   (void)module;
-  (void)unused;
+  if (!far_bind(objects) || !far_find_options()) return NULL;
+  far_find_torch_threads();
   far_error error;
-  const far_status status = far_register_ops(&error);
+  const far_status status =
+      far_open_torch_device(&(far_device_info){sizeof(far_device_info), "cpu", .index = -1}, &error);
   return status == FAR_OK ? Py_BuildValue("") : raise_error(status, &error);
 }
 
 static PyObject *leave_torch_threads(PyObject *module, PyObject *unused) {
   (void)module;
   (void)unused;
-  far_torch.parallel_for = NULL;
+  far_leave_torch_threads();
   return Py_BuildValue("");
 }
 
@@ -33,36 +35,8 @@ static PyObject *open_gpu(PyObject *module, PyObject *arguments) {
     return NULL;
   }
   far_error error;
-  const far_status status = far_open_torch_gpu(&info, &error);
+  const far_status status = far_open_torch_device(&info, &error);
   return status == FAR_OK ? Py_BuildValue("") : raise_error(status, &error);
-}
-
-static PyObject *workspace(PyObject *module, PyObject *arguments) {
-  (void)module;
-  int backward = 0, index = 0;
-  far_forward_args args = FAR_FORWARD_ARGS_INIT;
-  int packed = 0;
-  if (!PyArg_ParseTuple(arguments, "piiLLLLLLLpLLL|LLLpLL", &backward, &index, &args.dtype, &args.batch,
-                        &args.query_length, &args.key_length, &args.query_heads, &args.key_heads, &args.head_size,
-                        &args.value_head_size, &args.causal, &args.window_left, &args.window_right, &args.tiling,
-                        &args.splits, &args.page_size, &args.block_table_columns, &packed, &args.total_queries,
-                        &args.total_keys)) {
-    return NULL;
-  }
-  static const int32_t unread; /* The size depends only on which arrays there are. */
-  if (packed) args.query_offsets = args.key_offsets = &unread;
-  if (args.page_size) args.block_table = &unread;
-  args.cache_entries = args.page_size != 0;
-  far_error error;
-  far_device *device = NULL;
-  size_t bytes = 0;
-  far_status status = far_find_torch_gpu(index, &device, &error);
-  const far_backward_args gradients = {.struct_size = sizeof gradients, .forward = &args, .splits = args.splits};
-  if (status == FAR_OK) {
-    status = backward ? far_backward_workspace(device, &gradients, &bytes, &error)
-                      : far_forward_workspace(device, &args, &bytes, &error);
-  }
-  return status == FAR_OK ? PyLong_FromSize_t(bytes) : raise_error(status, &error);
 }
 
 static PyObject *kernel_calls(PyObject *module, PyObject *arguments) {
@@ -76,13 +50,13 @@ static PyObject *kernel_calls(PyObject *module, PyObject *arguments) {
 }
 
 static PyMethodDef methods[] = {
-    {"register_ops", register_ops, METH_NOARGS, NULL},
+    {"bind", bind, METH_O, NULL},
     {"leave_torch_threads", leave_torch_threads, METH_NOARGS, NULL},
     {"open_gpu", open_gpu, METH_VARARGS, NULL},
-    {"workspace", workspace, METH_VARARGS, NULL},
     {"kernel_calls", kernel_calls, METH_VARARGS, NULL},
-    {"direct_problem", far_direct_problem, METH_VARARGS, NULL},
-    {"direct_forward", far_direct_forward, METH_VARARGS, NULL},
+    {"forward", far_python_forward, METH_VARARGS, NULL},
+    {"backward", far_python_backward, METH_VARARGS, NULL},
+    {"append", far_python_append, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -5,17 +5,15 @@ Results are always repeatable, and tokens of no sequence always get zeros, which
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from flash_attn_rocm._functions import checks
+from flash_attn_rocm._functions import attention, checks
 from flash_attn_rocm._functions.kvcache import flash_attn_with_kvcache
-from flash_attn_rocm._native.options import Extras, Scoring
-from flash_attn_rocm._passes import dropout, ops
-
-_Options = TypeVar("_Options", Extras, Scoring)
+from flash_attn_rocm._native.options import NO_BATCH, Options, changed
+from flash_attn_rocm._passes import autograd, dropout, ops
 
 
 def fwd(
@@ -36,9 +34,11 @@ def fwd(
     """Return (out, lse, S_dmask, rng_state), as flash_attn_func shapes them. An `out` that is given is overwritten."""
     checks.check_qkv(q, k, v)
     window_size = (window_size_left, window_size_right)
-    scoring = Scoring(*checks.scoring(q, k, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes))
-    result, lse, rng_state = _forward(q, k, v, scoring, Extras(), dropout_p, generator)
-    signs = _signs(q, k, Extras(), dropout_p, rng_state, return_softmax)
+    options = checks.checked_options(
+        q, k, q.shape[0], Options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    )
+    result, lse, rng_state = _forward(q, k, v, options, dropout_p, generator)
+    signs = _signs(q, k, v, options, dropout_p, rng_state, return_softmax)
     return _deliver("out", out, result), lse, signs, rng_state
 
 
@@ -65,11 +65,23 @@ def varlen_fwd(
     return_softmax: bool,
     generator: torch.Generator | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`fwd` on a packed batch. Of its keys, sequence b uses those from leftpad_k[b] up to seqused_k[b]."""
-    checks.check_qkv(q, k, v, checks.PACKED, checks.PACKED if block_table is None else checks.PAGED)
-    extras = _sequences(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    """`fwd` on a varlen batch. Of its keys, sequence b uses those from leftpad_k[b] up to seqused_k[b]."""
+    checks.check_qkv(q, k, v, checks.VARLEN, checks.VARLEN if block_table is None else checks.PAGED)
+    sequences = _sequences(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     batch, window_size = cu_seqlens_q.shape[0] - 1, (window_size_left, window_size_right)
-    scoring = Scoring(*checks.scoring(q, k, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
+    options = checks.checked_options(
+        q,
+        k,
+        batch,
+        changed(
+            sequences,
+            softmax_scale=softmax_scale,
+            causal=causal,
+            window_size=window_size,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+        ),
+    )
     for name, counts in (("seqused_k", seqused_k), ("leftpad_k", leftpad_k)):
         if counts is not None:
             checks.check_indices(name, counts, q, batch)
@@ -78,7 +90,7 @@ def varlen_fwd(
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             checks.refuse_gradient(name, tensor, "block_table, seqused_k and leftpad_k have no backward pass")
 
-    served = extras
+    served = options
     if block_table is not None:
         checks.check_pages(block_table, q, v, batch)
         for name, is_set in (("dropout_p", dropout_p != 0), ("leftpad_k", leftpad_k is not None)):
@@ -86,23 +98,22 @@ def varlen_fwd(
                 raise NotImplementedError(f"{name} is set; a block_table excludes it")
         if seqused_k is not None:
             cu_seqlens_k = torch.nn.functional.pad(seqused_k, (1, 0)).cumsum(0, dtype=torch.int32)
-        served = _changed(extras, key_offsets=cu_seqlens_k, block_table=block_table)
+        served = changed(options, key_offsets=cu_seqlens_k, block_table=block_table)
     elif seqused_k is not None or leftpad_k is not None:
         # The unused keys between two sequences become a sequence without queries, so nothing is copied.
         starts = cu_seqlens_k[:-1] if leftpad_k is None else cu_seqlens_k[:-1] + leftpad_k
         ends = cu_seqlens_k[1:] if seqused_k is None else cu_seqlens_k[:-1] + seqused_k
-        served = _changed(
-            extras,
+        served = changed(
+            options,
             query_offsets=torch.stack((cu_seqlens_q[:-1], cu_seqlens_q[1:]), 1).flatten(),
             key_offsets=torch.stack((starts, ends), 1).flatten(),
         )
         if alibi_slopes is not None and alibi_slopes.ndim == 2:
-            scoring = _changed(scoring, alibi_slopes=alibi_slopes.repeat_interleave(2, 0)[:-1])
+            served = changed(served, alibi_slopes=alibi_slopes.repeat_interleave(2, 0)[:-1])
 
-    q, k, v = (x if x.ndim == 4 else x[None] for x in (q, k, v))
-    result, lse, rng_state = _forward(q, k, v, scoring, served, dropout_p, generator)
-    signs = _signs(q, k, extras, dropout_p, rng_state, return_softmax)
-    return _deliver("out", out, result.squeeze(0)), lse.squeeze(0), signs, rng_state
+    result, lse, rng_state = _forward(q, k, v, served, dropout_p, generator)
+    signs = _signs(q, k, v, options, dropout_p, rng_state, return_softmax)
+    return _deliver("out", out, result), lse, signs, rng_state
 
 
 def bwd(
@@ -134,8 +145,10 @@ def bwd(
     checks.check_qkv(q, k, v)
     window_size = (window_size_left, window_size_right)
     with torch.no_grad():
-        scoring = Scoring(*checks.scoring(q, k, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes))
-        return _backward((q, k, v), out, softmax_lse, dout, (dq, dk, dv), scoring, Extras(), dropout_p, rng_state)
+        options = checks.checked_options(
+            q, k, q.shape[0], Options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+        )
+        return _backward((q, k, v), out, softmax_lse, dout, (dq, dk, dv), options, dropout_p, rng_state)
 
 
 def varlen_bwd(
@@ -164,13 +177,25 @@ def varlen_bwd(
     generator: torch.Generator | None,
     rng_state: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    """`bwd` on a packed batch."""
-    checks.check_qkv(q, k, v, checks.PACKED, checks.PACKED)
-    extras = _sequences(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    """`bwd` on a varlen batch."""
+    checks.check_qkv(q, k, v, checks.VARLEN, checks.VARLEN)
+    sequences = _sequences(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     batch, window_size = cu_seqlens_q.shape[0] - 1, (window_size_left, window_size_right)
     with torch.no_grad():
-        scoring = Scoring(*checks.scoring(q, k, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
-        return _backward((q, k, v), out, softmax_lse, dout, (dq, dk, dv), scoring, extras, dropout_p, rng_state)
+        options = checks.checked_options(
+            q,
+            k,
+            batch,
+            changed(
+                sequences,
+                softmax_scale=softmax_scale,
+                causal=causal,
+                window_size=window_size,
+                softcap=softcap,
+                alibi_slopes=alibi_slopes,
+            ),
+        )
+        return _backward((q, k, v), out, softmax_lse, dout, (dq, dk, dv), options, dropout_p, rng_state)
 
 
 def fwd_kvcache(
@@ -204,21 +229,9 @@ def fwd_kvcache(
     return _deliver("out", out, result), lse
 
 
-def _changed(options: _Options, **changes: Any) -> _Options:
-    """`_replace`, which torch 2.7 cannot compile."""
-    values: list[Any] = [changes.get(name, getattr(options, name)) for name in type(options)._fields]
-    return type(options)(*values)
-
-
-def _sequences(q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int) -> Extras:
-    checks.check_offsets("cu_seqlens_q", cu_seqlens_q, q)
-    checks.check_indices("cu_seqlens_k", cu_seqlens_k, q, cu_seqlens_q.shape[0])
-    return Extras(
-        query_offsets=cu_seqlens_q,
-        key_offsets=cu_seqlens_k,
-        most_queries=checks.count("max_seqlen_q", max_seqlen_q),
-        most_keys=checks.count("max_seqlen_k", max_seqlen_k),
-    )
+def _sequences(q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int) -> Options:
+    offsets = Options(query_offsets=cu_seqlens_q, key_offsets=cu_seqlens_k, axes=NO_BATCH, out_axes=NO_BATCH)
+    return checks.checked_varlen(q, changed(offsets, most_queries=max_seqlen_q, most_keys=max_seqlen_k))
 
 
 def _deliver(name: str, target: Tensor | None, result: Tensor) -> Tensor:
@@ -232,25 +245,24 @@ def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    scoring: Scoring,
-    extras: Extras,
+    options: Options,
     dropout_p: float,
     generator: torch.Generator | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    needs_gradients = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if needs_gradients:
-        checks.check_differentiable(q, v)
     chance = checks.dropout_chance(dropout_p)
     rng_state = q.new_zeros(2, dtype=torch.int64)
     if chance != 0:
         rng_state = dropout.draw_seed(q) if generator is None else rng_state.random_(generator=generator)
-        extras = _changed(extras, dropout_p=chance, dropout_seed=rng_state)
-    return *ops.attend((q, k, v), scoring, extras, needs_gradients, True), rng_state
+        options = changed(options, dropout_p=chance, dropout_seed=rng_state)
+    out, lse = attention.attend_checked(q, k, v, options, True)[:2]
+    return out, lse, rng_state
 
 
-def _signs(q: Tensor, k: Tensor, extras: Extras, dropout_p: float, rng_state: Tensor, is_wanted: bool) -> Tensor:
+def _signs(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, dropout_p: float, rng_state: Tensor, is_wanted: bool
+) -> Tensor:
     seed = rng_state if is_wanted and dropout_p != 0 else None
-    return ops.dropout_signs(q, k, _changed(extras, dropout_p=float(dropout_p), dropout_seed=seed))
+    return ops.dropout_signs(q, k, v, changed(options, dropout_p=float(dropout_p), dropout_seed=seed))
 
 
 def _backward(
@@ -259,8 +271,7 @@ def _backward(
     lse: Tensor,
     dout: Tensor,
     targets: Sequence[Tensor | None],
-    scoring: Scoring,
-    extras: Extras,
+    options: Options,
     dropout_p: float,
     rng_state: Tensor | None,
 ) -> tuple[Tensor, ...]:
@@ -275,21 +286,16 @@ def _backward(
         if rng_state is None:
             raise ValueError("rng_state is None; with dropout it must be the one that the forward pass returned")
         checks.check_exact("rng_state", rng_state, q, torch.int64, (2,))
-        extras = _changed(extras, dropout_p=chance, dropout_seed=rng_state)
+        options = changed(options, dropout_p=chance, dropout_seed=rng_state)
 
     deltas = (dout.float() * out).sum(-1).transpose(-1, -2)
-    if not batch:
-        q, k, v, out, lse, dout = (x[None] for x in (q, k, v, out, lse, dout))
-    gradients = ops.gradients(q, k, v, *_unrounded(q, k, v, out, lse, scoring, extras), dout, None, *scoring, *extras)
-    delivered = [
-        _deliver(name, target, gradient if batch else gradient[0])
-        for name, target, gradient in zip(("dq", "dk", "dv"), targets, gradients, strict=True)
-    ]
+    gradients: Sequence[Any] = autograd.gradients(q, k, v, _unrounded(q, k, v, out, lse, options), dout, None, options)
+    delivered = [_deliver(*each) for each in zip(("dq", "dk", "dv"), targets, gradients, strict=True)]
     return *delivered, deltas
 
 
 def _unrounded(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scoring: Scoring, extras: Extras
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, options: Options
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Return `out`, `lse` and what rounding took from each, without which a 16-bit dq can be wholly wrong.
 
@@ -298,9 +304,9 @@ def _unrounded(
     """
     if q.dtype == torch.float32:
         return out, lse, None, None
-    own_out, own_lse, of_out, of_lse = ops.traceable_forward(q, k, v, True, *scoring, *extras)
+    own_out, own_lse, of_out, of_lse = ops.forward(q, k, v, True, *options)
     step = torch.finfo(q.dtype).eps
     is_own = torch.isclose(own_lse, lse, rtol=1e-6, atol=step / 4)
-    is_own &= ((own_out - out).abs().amax(3) <= 2 * step * out.abs().amax(3)).transpose(1, 2)
+    is_own &= ((own_out - out).abs().amax(-1) <= 2 * step * out.abs().amax(-1)).mT
     is_own = is_own[..., None]
-    return own_out.where(is_own.transpose(1, 2), out), lse, of_out.where(is_own, 0), of_lse.where(own_lse == lse, 0)
+    return own_out.where(is_own.transpose(-3, -2), out), lse, of_out.where(is_own, 0), of_lse.where(own_lse == lse, 0)

@@ -5,12 +5,10 @@ from typing import Any
 import torch
 
 from flash_attn_rocm._functions import checks
-from flash_attn_rocm._native.options import Extras, Scoring
-from flash_attn_rocm._passes import direct, dropout, ops
-from flash_attn_rocm._passes.forward import forward
-
-# (q, k, v), (q, kv, None) or (qkv, None, None).
-_Inputs = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
+from flash_attn_rocm._native.options import NO_BATCH, Options
+from flash_attn_rocm._native.passes import WANTS_LSE, Results
+from flash_attn_rocm._passes import autograd, direct, dropout, ops
+from flash_attn_rocm._passes.autograd import STACKED
 
 
 def flash_attn_func(
@@ -54,19 +52,8 @@ def flash_attn_func(
         and +inf for a query that sees no key; S_dmask is empty without dropout, and otherwise
         [batch, heads, query_length, key_length] with both lengths rounded up to 128, negative where a key was dropped.
     """
-    results = None
-    if type(dropout_p) is not float:
-        dropout_p = checks.dropout_chance(dropout_p)
-    if attn_mask is None and alibi_slopes is None and dropout_p == 0:
-        results = direct.try_forward(q, k, v, softmax_scale, softcap, causal, window_size, return_attn_probs)
-    if results is None:
-        checks.check_qkv(q, k, v)
-        options = (softmax_scale, causal, window_size, softcap, alibi_slopes, attn_mask)
-        scoring = checks.scoring(q, k, q.shape[0], *options)
-        if dropout_p != 0 or _needs_gradients((q, k, v)) or ops.is_traced(q, k, v):
-            return _attend((q, k, v), Scoring(*scoring), Extras(*dropout.draw(q, dropout_p)), return_attn_probs)
-        results = forward(q, k, v, *scoring, return_attn_probs)
-    return (*results, q.new_empty(0)) if return_attn_probs else results[0]
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, attn_mask, dropout_p)
+    return attend(q, k, v, options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -82,8 +69,8 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """flash_attn_func on `qkv`, [batch, tokens, 3, heads, head_size], whose gradient is written whole."""
     checks.check_stacked("qkv", qkv, checks.DENSE, 3)
-    options = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend_dense((qkv, None, None), dropout_p, options, return_attn_probs)
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, None, dropout_p)
+    return attend(qkv, None, None, options, return_attn_probs, STACKED)
 
 
 def flash_attn_kvpacked_func(
@@ -100,8 +87,8 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """flash_attn_func on `kv`, [batch, key_length, 2, key_heads, head_size], whose gradient is written whole."""
     checks.check_stacked("kv", kv, checks.DENSE, 2)
-    options = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend_dense((q, kv, None), dropout_p, options, return_attn_probs)
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, None, dropout_p)
+    return attend(q, kv, None, options, return_attn_probs, STACKED)
 
 
 def flash_attn_varlen_func(
@@ -141,10 +128,23 @@ def flash_attn_varlen_func(
         The output, [total_queries, heads, value_head_size]. With return_attn_probs, (out, lse, S_dmask), where lse is
         [heads, total_queries] and S_dmask has the lengths max_seqlen_q and max_seqlen_k.
     """
-    checks.check_qkv(q, k, v, checks.PACKED, checks.PACKED if block_table is None else checks.PAGED)
-    sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend_varlen((q, k, v), sequences, dropout_p, options, return_attn_probs, block_table)
+    options = Options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        None,
+        dropout_p,
+        query_offsets=cu_seqlens_q,
+        key_offsets=cu_seqlens_k,
+        most_queries=max_seqlen_q,
+        most_keys=max_seqlen_k,
+        block_table=block_table,
+        axes=NO_BATCH,
+        out_axes=NO_BATCH,
+    )
+    return attend(q, k, v, options, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -161,15 +161,23 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """flash_attn_varlen_func on `qkv`, [total_tokens, 3, heads, head_size], whose gradient is written whole."""
-    checks.check_stacked("qkv", qkv, checks.PACKED, 3)
-    q, k, v = ops.unpack(qkv)
-    checks.check_qkv(q, k, v, checks.PACKED, checks.PACKED)
-    checks.check_offsets("cu_seqlens", cu_seqlens, q)
-    most = checks.count("max_seqlen", max_seqlen)
-    options = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend_varlen(
-        (qkv, None, None), (cu_seqlens, cu_seqlens, most, most), dropout_p, options, return_attn_probs
+    checks.check_stacked("qkv", qkv, checks.VARLEN, 3)
+    options = Options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        None,
+        dropout_p,
+        query_offsets=cu_seqlens,
+        key_offsets=cu_seqlens,
+        most_queries=max_seqlen,
+        most_keys=max_seqlen,
+        axes=NO_BATCH,
+        out_axes=NO_BATCH,
     )
+    return attend(qkv, None, None, options, return_attn_probs, STACKED)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -189,72 +197,61 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """flash_attn_varlen_func on `kv`, [total_keys, 2, key_heads, head_size], whose gradient is written whole."""
-    checks.check_stacked("kv", kv, checks.PACKED, 2)
-    _, k, v = ops.unpack(q, kv)
-    checks.check_qkv(q, k, v, checks.PACKED, checks.PACKED)
-    sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend_varlen((q, kv, None), sequences, dropout_p, options, return_attn_probs)
-
-
-def _needs_gradients(inputs: _Inputs) -> bool:
-    q, k, v = inputs
-    return torch.is_grad_enabled() and (
-        q.requires_grad or (k is not None and k.requires_grad) or (v is not None and v.requires_grad)
+    checks.check_stacked("kv", kv, checks.VARLEN, 2)
+    options = Options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        None,
+        dropout_p,
+        query_offsets=cu_seqlens_q,
+        key_offsets=cu_seqlens_k,
+        most_queries=max_seqlen_q,
+        most_keys=max_seqlen_k,
+        axes=NO_BATCH,
+        out_axes=NO_BATCH,
     )
+    return attend(q, kv, None, options, return_attn_probs, STACKED)
 
 
-def _attend(inputs: _Inputs, scoring: Scoring, extras: Extras, return_attn_probs: bool) -> Any:
-    needs_gradients = _needs_gradients(inputs)
-    if needs_gradients:
-        checks.check_differentiable(inputs[0], inputs[0] if inputs[2] is None else inputs[2])
-    out, lse = ops.attend(inputs, scoring, extras, needs_gradients, return_attn_probs)
-    if not return_attn_probs:
-        return out
-    q, k, _ = ops.unpack(*inputs)
-    return out, lse, ops.dropout_signs(q, k, extras)
+def attend(q: torch.Tensor, k: Any, v: Any, options: Options, return_attn_probs: bool, flags: int = 0) -> Any:
+    """What the functions above return, for unchecked arguments."""
+    results = direct.attend(q, k, v, options, flags | WANTS_LSE if return_attn_probs else flags)
+    if results is None:
+        query, key, value = ops.unstack(q, k, v) if flags & STACKED else (q, k, v)
+        options = _checked(query, key, value, options, is_one_tensor=k is None)
+        results = attend_checked(q, k, v, options, return_attn_probs)
+    return (*results[:2], ops.dropout_signs(q, k, v, options)) if return_attn_probs else results[0]
 
 
-def _attend_dense(inputs: _Inputs, dropout_p: Any, options: tuple[Any, ...], return_attn_probs: bool) -> Any:
-    q, k, v = ops.unpack(*inputs)
-    checks.check_qkv(q, k, v)
-    scoring = Scoring(*checks.scoring(q, k, q.shape[0], *options))
-    return _attend(inputs, scoring, Extras(*dropout.draw(q, dropout_p)), return_attn_probs)
+def _checked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options, is_one_tensor: bool) -> Options:
+    """Return the options as the ops take them, with dropout's seed."""
+    if options.axes != NO_BATCH:
+        checks.check_qkv(q, k, v)
+        return dropout.with_seed(q, checks.checked_options(q, k, q.shape[0], options))
 
-
-def _as_batch_of_one(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else tensor.unsqueeze(0)
-
-
-def _attend_varlen(
-    inputs: _Inputs,
-    sequences: tuple[torch.Tensor, torch.Tensor, Any, Any],
-    dropout_p: Any,
-    options: tuple[Any, ...],
-    return_attn_probs: bool,
-    block_table: torch.Tensor | None = None,
-) -> Any:
-    q, k, v = ops.unpack(*inputs)
-    query_offsets, key_offsets, max_seqlen_q, max_seqlen_k = sequences
-    checks.check_offsets("cu_seqlens_q", query_offsets, q)
-    batch = query_offsets.shape[0] - 1
-    checks.check_indices("cu_seqlens_k", key_offsets, q, batch + 1)
-    most = checks.count("max_seqlen_q", max_seqlen_q), checks.count("max_seqlen_k", max_seqlen_k)
-    scoring = Scoring(*checks.scoring(q, k, batch, *options))
-    if block_table is None:
-        first, second, third = inputs
-        inputs = first.unsqueeze(0), _as_batch_of_one(second), _as_batch_of_one(third)
-    else:
-        checks.check_pages(block_table, q, v, batch)
+    offsets: Any = options.query_offsets
+    checks.check_qkv(q, k, v, checks.VARLEN, checks.VARLEN if options.block_table is None else checks.PAGED)
+    if is_one_tensor:  # That function has other names for them.
+        checks.check_offsets("cu_seqlens", offsets, q)
+        checks.count("max_seqlen", options.most_queries)
+    options = checks.checked_varlen(q, options)
+    batch = offsets.shape[0] - 1
+    options = checks.checked_options(q, k, batch, options)
+    if options.block_table is not None:
+        checks.check_pages(options.block_table, q, v, batch)
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             checks.refuse_gradient(name, tensor, "a paged cache has no backward pass")
-        if dropout_p != 0:
-            raise NotImplementedError(f"dropout_p is {dropout_p!r}; with a block_table it must be 0")
-        inputs = q.unsqueeze(0), k, v
+        if options.dropout_p != 0:
+            raise NotImplementedError(f"dropout_p is {options.dropout_p!r}; with a block_table it must be 0")
+    return dropout.with_seed(q, options)
 
-    extras = Extras(*dropout.draw(q, dropout_p), query_offsets, key_offsets, *most, block_table=block_table)
-    results = _attend(inputs, scoring, extras, return_attn_probs)
-    if not return_attn_probs:
-        return results.squeeze(0)
-    out, lse, signs = results
-    return out.squeeze(0), lse.squeeze(0), signs
+
+def attend_checked(q: torch.Tensor, k: Any, v: Any, options: Options, wants_lse: bool) -> Results:
+    """The head size is the last axis."""
+    needs_gradients = torch.is_grad_enabled() and autograd.requires_gradients(q, k, v, options)
+    if needs_gradients:
+        checks.check_differentiable(q, q if v is None else v)
+    return autograd.attend(q, k, v, options, needs_gradients, wants_lse)

@@ -1,6 +1,6 @@
 """Argument checks. Each error names the argument, what it was and what is allowed.
 
-What a tracer's symbolic sizes leave open is checked by the C op, when it runs.
+What a tracer's symbolic sizes leave open is checked by the marshaller, when the op runs.
 """
 
 import math
@@ -8,17 +8,19 @@ import operator
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from flash_attn_rocm._native.options import DEFAULT_SCALE
+from flash_attn_rocm._manifest import (
+    MAX_BACKWARD_HEAD_SIZE,
+    MAX_EXTENT,
+    MAX_HEAD_SIZE,
+    MAX_PAGED_HEAD_SIZE,
+    PAGE_SIZE_STEP,
+)
+from flash_attn_rocm._native.options import Options, changed
+from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import shapes_differ, surely
 
-MAX_HEAD_SIZE = 1024
-MAX_BACKWARD_HEAD_SIZE = 256
-_MAX_PAGED_HEAD_SIZE = 256
-_PAGE_SIZE_STEP = 16
-_MAX_LENGTH = 2**29
-_MAX_ROWS = 2**30
+_MAX_ROWS = 2 * MAX_EXTENT
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _BELOW_ONE_IN_FLOAT32 = 1 - 2**-24
@@ -27,7 +29,7 @@ _INT64_MAX = 2**63 - 1
 # The axes that q, k and v may have.
 Axes = tuple[str, ...]
 DENSE = ("batch", "tokens", "heads", "head_size")
-PACKED = ("total_tokens", "heads", "head_size")
+VARLEN = ("total_tokens", "heads", "head_size")
 CACHE = ("entries", "room", "heads", "head_size")
 PAGED = ("pages", "page_size", "heads", "head_size")
 
@@ -37,7 +39,7 @@ def _check_dense(name: str, tensor: torch.Tensor) -> None:
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is a {'nested' if tensor.is_nested else tensor.layout} tensor; it must be dense")
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    if private.has_tangent(tensor):
         raise NotImplementedError(f"{name} has a forward-mode gradient, which flash_attn_rocm cannot carry; detach it")
 
 
@@ -79,11 +81,11 @@ def check_qkv(
         if tensor.dtype != dtype:
             raise TypeError(f"{name} has dtype {tensor.dtype}; it must have q's dtype, {dtype}")
     _check_shapes(q.shape, k.shape, v.shape, key_axes == DENSE, k_name, v_name)
-    if surely(q.numel() + k.numel() > _MAX_LENGTH):
+    if surely(q.numel() + k.numel() > MAX_EXTENT):
         _check_limits(q, k, v, key_axes, k_name)
 
 
-def check_limit(what: str, count: int, most: int = _MAX_LENGTH) -> None:
+def check_limit(what: str, count: int, most: int = MAX_EXTENT) -> None:
     """The core has the same limits, but would refuse only after the outputs and any copies were allocated."""
     if surely(count > most):
         raise ValueError(f"{what} is {count}; it must be at most {most}")
@@ -165,15 +167,15 @@ def check_pages(table: torch.Tensor, q: torch.Tensor, v: torch.Tensor, batch: in
     if table.ndim != 2 or surely((table.shape[0] != batch) | (table.shape[1] == 0)):
         raise ValueError(f"block_table has shape {tuple(table.shape)}; it must be ({batch}, at least one page)")
     pages, page_size, _, value_head_size = v.shape
-    if surely((pages == 0) | (page_size == 0) | (page_size % _PAGE_SIZE_STEP != 0)):
+    if surely((pages == 0) | (page_size == 0) | (page_size % PAGE_SIZE_STEP != 0)):
         raise ValueError(
             f"the cache has {pages} pages of {page_size} tokens; it must have at least one page, and their size "
-            f"must be a multiple of {_PAGE_SIZE_STEP}"
+            f"must be a multiple of {PAGE_SIZE_STEP}"
         )
     check_limit("the room in block_table, in tokens,", table.shape[1] * page_size)
     for size in (q.shape[-1], value_head_size):
-        if surely(size > _MAX_PAGED_HEAD_SIZE):
-            raise ValueError(f"the cache has head size {size}; with a block_table the most is {_MAX_PAGED_HEAD_SIZE}")
+        if surely(size > MAX_PAGED_HEAD_SIZE):
+            raise ValueError(f"the cache has head size {size}; with a block_table the most is {MAX_PAGED_HEAD_SIZE}")
 
 
 def check_rotary_table(cos: torch.Tensor, q: torch.Tensor, room: int) -> None:
@@ -245,7 +247,7 @@ def dropout_chance(value: Any) -> float:
     return finite_float("dropout_p", value, 0.0, _BELOW_ONE_IN_FLOAT32)
 
 
-def count(name: str, value: Any, most: int = _MAX_LENGTH) -> int:
+def count(name: str, value: Any, most: int = MAX_EXTENT) -> int:
     """Return any integer, numpy's and a one-element tensor included, as an int."""
     if not isinstance(value, (int, torch.SymInt)):
         is_tensor = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_floating_point()
@@ -258,31 +260,30 @@ def count(name: str, value: Any, most: int = _MAX_LENGTH) -> int:
     return value  # type: ignore[no-any-return]
 
 
-def scoring(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    batch: int,
-    softmax_scale: Any,
-    causal: Any,
-    window_size: Any,
-    softcap: Any,
-    alibi_slopes: torch.Tensor | None,
-    attn_mask: torch.Tensor | None = None,
-) -> tuple[torch.Tensor | None, torch.Tensor | None, float, float, bool, int, int]:
-    """Check the options that all functions have, and return the fields of a Scoring."""
-    if alibi_slopes is not None:
-        check_alibi_slopes(alibi_slopes, q, batch)
-    if attn_mask is not None:
-        check_attn_mask(attn_mask, q, k)
-    cap = finite_float("softcap", softcap, 0.0)
-    if softmax_scale is not None:
-        scale = finite_float("softmax_scale", softmax_scale)
-    elif type(head_size := q.shape[-1]) is int and not torch.compiler.is_dynamo_compiling():
+def checked_options(q: torch.Tensor, k: torch.Tensor, batch: int, options: Options) -> Options:
+    """Check the options that all functions have, and return them in the types that the ops take."""
+    dropout_p = dropout_chance(options.dropout_p)
+    if options.alibi_slopes is not None:
+        check_alibi_slopes(options.alibi_slopes, q, batch)
+    if options.attn_mask is not None:
+        check_attn_mask(options.attn_mask, q, k)
+    cap, scale = finite_float("softcap", options.softcap, 0.0), options.softmax_scale
+    if scale is not None:
+        scale = finite_float("softmax_scale", scale)
+    elif type(head_size := q.shape[-1]) is int and not torch.compiler.is_dynamo_compiling():  # A tracer's stays free.
         scale = head_size**-0.5
-    else:
-        scale = DEFAULT_SCALE
-    # The core would refuse it only after a cache was appended to.
-    if cap != 0 and scale != DEFAULT_SCALE and abs(scale) > cap * _FLOAT32_MAX:
+    if cap != 0 and scale is not None and abs(scale) > cap * _FLOAT32_MAX:
         raise ValueError(f"softcap is {cap}; softmax_scale / softcap must be finite in fp32")
-    left, right = window_sides(window_size)
-    return alibi_slopes, attn_mask, scale, cap, bool(causal), left, right
+    window = window_sides(options.window_size)
+    return changed(
+        options, softmax_scale=scale, causal=bool(options.causal), window_size=window, softcap=cap, dropout_p=dropout_p
+    )
+
+
+def checked_varlen(q: torch.Tensor, options: Options) -> Options:
+    query_offsets: Any = options.query_offsets
+    key_offsets: Any = options.key_offsets
+    check_offsets("cu_seqlens_q", query_offsets, q)
+    check_indices("cu_seqlens_k", key_offsets, q, query_offsets.shape[0])
+    most = count("max_seqlen_q", options.most_queries), count("max_seqlen_k", options.most_keys)
+    return changed(options, most_queries=most[0], most_keys=most[1])

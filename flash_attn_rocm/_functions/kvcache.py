@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from flash_attn_rocm._functions import checks
-from flash_attn_rocm._native.options import Extras, NewTokens, Scoring, cache_room
-from flash_attn_rocm._passes import ops
+from flash_attn_rocm._native.options import NewTokens, Options, cache_room, changed
+from flash_attn_rocm._native.passes import SPARE_ENTRIES, WANTS_LSE, Results
+from flash_attn_rocm._passes import autograd, direct, ops
 from flash_attn_rocm._torch.symbols import shapes_differ, surely
 
 _NO_BACKWARD = "flash_attn_with_kvcache has no backward pass"
@@ -58,14 +59,46 @@ def flash_attn_with_kvcache(
     Returns:
         The output, [batch, query_length, heads, value_head_size], or (out, lse) with lse [batch, heads, query_length].
     """
+    lengths: Any = cache_seqlens
+    options = Options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        key_starts=cache_leftpad,
+        key_lengths=lengths,
+        key_batches=cache_batch_idx,
+        block_table=block_table,
+        splits=num_splits,
+    )
+    has_none = k is None and v is None and rotary_cos is None and rotary_sin is None
+    tokens = (k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    flags = SPARE_ENTRIES | WANTS_LSE if return_softmax_lse else SPARE_ENTRIES
+    results = direct.attend(q, k_cache, v_cache, options, flags, new=None if has_none else tokens)
+    if results is None:
+        results = _attend_with_checks(q, k_cache, v_cache, options, tokens, return_softmax_lse)
+    return tuple(results[:2]) if return_softmax_lse else results[0]
+
+
+def _attend_with_checks(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    options: Options,
+    tokens: tuple[Any, ...],
+    wants_lse: bool,
+) -> Results:
+    k, v, rotary_cos, rotary_sin, rotary_interleaved = tokens
+    cache_seqlens, cache_batch_idx, block_table = options.key_lengths, options.key_batches, options.block_table
     axes = checks.CACHE if block_table is None else checks.PAGED
     checks.check_qkv(q, k_cache, v_cache, checks.DENSE, axes, "k_cache", "v_cache")
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         checks.refuse_gradient(name, tensor, _NO_BACKWARD)
     batch = q.shape[0]
-    scoring = Scoring(*checks.scoring(q, k_cache, batch, softmax_scale, causal, window_size, softcap, alibi_slopes))
-    splits = checks.count("num_splits", num_splits)
-    _check_addressing(q, v_cache, cache_batch_idx, cache_leftpad, block_table)
+    options = checks.checked_options(q, k_cache, batch, options)
+    splits = checks.count("num_splits", options.splits)
+    _check_addressing(q, v_cache, cache_batch_idx, options.key_starts, block_table)
     if block_table is None and cache_batch_idx is None and not surely(k_cache.shape[0] == batch):
         if ops.is_traced(q, k_cache, v_cache):  # A slice would bind the sizes, and be appended to by way of a copy.
             cache_batch_idx = torch.arange(batch, dtype=torch.int32, device=q.device)
@@ -84,18 +117,11 @@ def flash_attn_with_kvcache(
         raise ValueError("k and v are None; rotary_cos and rotary_sin need them, since the cache is already rotated")
 
     appended = 0 if new is None else new.new_k.shape[1]
-    extras = Extras(
-        key_starts=cache_leftpad,
-        key_lengths=None if cache_seqlens is None else _lengths(cache_seqlens, q, room - appended),
-        key_batches=cache_batch_idx,
-        block_table=block_table,
-        appended_keys=appended,
-        splits=splits,
-    )
+    lengths = None if cache_seqlens is None else _lengths(cache_seqlens, q, room - appended)
+    options = changed(options, key_lengths=lengths, key_batches=cache_batch_idx, appended_keys=appended, splits=splits)
     if new is not None:
-        q = ops.append_and_rotate(q, k_cache, v_cache, scoring, extras, new)
-    out, lse = ops.attend((q, k_cache, v_cache), scoring, extras, False, return_softmax_lse)
-    return (out, lse) if return_softmax_lse else out
+        q = ops.append_and_rotate(q, k_cache, v_cache, options, new)
+    return autograd.attend(q, k_cache, v_cache, options, False, wants_lse)
 
 
 def _lengths(cache_seqlens: Any, q: torch.Tensor, most: int) -> torch.Tensor:

@@ -1,12 +1,37 @@
 """Loads torch, then the C extension. Every failure is an ImportError, the only one that ComfyUI survives."""
 
+import functools
 import itertools
 import os
 import struct
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from flash_attn_rocm._machine import PACKAGE, advice, build_info, checkout
+
+
+class RefusedError(RuntimeError):
+    """The extension cannot take a call as it is, and has written nothing."""
+
+
+def _objects_to_bind() -> object:
+    from flash_attn_rocm._native import options
+
+    return SimpleNamespace(
+        **{kind.__name__.capitalize(): kind for kind in (float, int, bool, tuple, list)},
+        RefusedError=RefusedError,
+        Tensor=torch.Tensor,
+        Parameter=torch.nn.Parameter,
+        true_=True,
+        none=None,
+        new_empty=torch.Tensor.new_empty,
+        new_empty_strided=torch.Tensor.new_empty_strided,
+        new_floats=functools.partial(torch.Tensor.new_empty, dtype=torch.float32),
+        dtypes=(torch.float16, torch.bfloat16, torch.float32, torch.bool, torch.int32, torch.int64),
+        option_names=options.NAMES,
+        option_defaults=options.DEFAULTS,
+    )
 
 
 def _refuse_truncated(module: Path) -> None:
@@ -36,7 +61,9 @@ try:
         _refuse_truncated(_module)
     import flash_attn_rocm._C as native  # noqa: N811
 
-    native.register_ops()
+    if torch.__version__ < "2.7":
+        raise ImportError("2.7 or later is needed")
+    native.bind(_objects_to_bind())
 except Exception as error:
     _cure = advice.for_blocked_file(str(error)) or build_info.describe()
     raise ImportError(
@@ -46,7 +73,7 @@ except Exception as error:
 if sys.platform != "win32":  # A fork leaves the threads of torch's pool behind, and GNU OpenMP would wait for them.
     os.register_at_fork(after_in_child=native.leave_torch_threads)
 
-__all__ = ["kernel_calls", "native"]
+__all__ = ["RefusedError", "kernel_calls", "native"]
 
 
 def kernel_calls() -> dict[str, int]:

@@ -1,47 +1,51 @@
-"""What describes a pass beside q, k and v. The fields mean what they do in csrc/include/flash_attn_rocm.h.
+"""The one record of all that describes a pass beside q, k and v. csrc/python/arguments.c reads it by its fields' names.
 
-Below the public functions q, k and v always have four axes: a packed batch is a batch of one, with offsets.
+It may hold a user's arguments as they came, since C refuses whatever Python must check or convert. The fields mean what
+they do in csrc/include/flash_attn_rocm.h, and each belongs to a feature of the manifest.
 """
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from flash_attn_rocm._native.layout import ABSENT, TOKEN_MAJOR, dense_or_absent, with_dense_channels
+from flash_attn_rocm import _manifest as manifest
+from flash_attn_rocm._torch.symbols import surely
 
-DEFAULT_SCALE = math.inf  # Tells an op to work the scale out, so that a tracer need not fix the head size.
-
-
-class Scoring(NamedTuple):
-    """How scores come about. A plain inference call has nothing else."""
-
-    alibi_slopes: torch.Tensor | None
-    attn_mask: torch.Tensor | None
-    softmax_scale: float
-    softcap: float
-    causal: bool
-    window_left: int
-    window_right: int
+# The axes that q, k, v or the output may have, as in csrc/python/views.h.
+TOKENS_FIRST = 0  # [batch, tokens, heads, head_size]
+HEADS_FIRST = 1  # [batch, heads, tokens, head_size]
+MERGED_HEADS = 2  # [batch, tokens, heads * head_size]
+NO_BATCH = 3  # [tokens, heads, head_size], of a varlen batch. Its LSE has no batch axis either.
 
 
-class Extras(NamedTuple):
-    """Dropout, packed batches, KV caches, and what only SDPA asks for."""
-
+class Options(NamedTuple):
+    softmax_scale: float | None = None
+    causal: bool = False
+    window_size: tuple[int, int] = (-1, -1)
+    softcap: float = 0.0
+    alibi_slopes: torch.Tensor | None = None
+    attn_mask: torch.Tensor | None = None
     dropout_p: float = 0.0
     dropout_seed: torch.Tensor | None = None
+
     query_offsets: torch.Tensor | None = None
     key_offsets: torch.Tensor | None = None
-    most_queries: int = 0  # Of one sequence in a packed batch. Both are only hints.
+    most_queries: int = 0  # Of one sequence in a varlen batch. Both are only hints.
     most_keys: int = 0
+
     key_starts: torch.Tensor | None = None
     key_lengths: torch.Tensor | None = None
     key_batches: torch.Tensor | None = None
-    block_table: torch.Tensor | None = None
+    block_table: torch.Tensor | None = None  # k and v then have the axes TOKENS_FIRST.
     appended_keys: int = 0
     splits: int = 0
-    top_left: bool = False  # The alignment of `causal`, for a dense batch. See _passes/top_left.py.
-    out_order: int = TOKEN_MAJOR  # An index into _layout.ORDERS.
+
+    # How the caller's tensors are to be read. These need no feature: the marshaller or passes.py resolves them.
+    top_left: bool = False  # The alignment of `causal`, for a dense batch. See top_left.py.
+    axes: int = TOKENS_FIRST
+    heads: int = 0  # Of q, with MERGED_HEADS.
+    out_axes: int = TOKENS_FIRST
+    out_order: int = 0  # An index into layout.ORDERS.
 
 
 class NewTokens(NamedTuple):
@@ -54,50 +58,43 @@ class NewTokens(NamedTuple):
     rotary_interleaved: bool
 
 
-def batch_size(q: torch.Tensor, extras: Extras) -> int:
-    return q.shape[0] if extras.query_offsets is None else extras.query_offsets.shape[0] - 1
+NAMES = Options._fields
+DEFAULTS = Options()
+_RESOLVED = ("top_left", "axes", "heads", "out_axes", "out_order")
+_UNDECLARED = 1 << len(manifest.FEATURES)  # No path supports it.
 
 
-def has_no_heads(q: torch.Tensor, extras: Extras | None) -> bool:
-    """Whether the batch is empty or has no heads. The core takes neither."""
-    batch, _, heads, _ = q.shape
-    offsets = None if extras is None else extras.query_offsets
-    return not (batch and heads) or (offsets is not None and offsets.numel() == 1)
+def _features_of(name: str) -> int:
+    declared = manifest.features(" ".join(feature for feature, fields in manifest.FEATURES.items() if name in fields))
+    return declared or (0 if name in _RESOLVED else _UNDECLARED)
+
+
+_FEATURES = tuple(map(_features_of, NAMES))
+
+
+def needs(options: Options) -> int:
+    """Return every feature that the options may ask for. A compiler can trace it."""
+    needed = 0
+    for position, features in enumerate(_FEATURES):
+        if features and not _is_default(options[position], DEFAULTS[position]):
+            needed |= features
+    return needed
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    if value is None or default is None or isinstance(value, torch.Tensor):
+        return value is None and default is None
+    if isinstance(default, tuple):
+        return isinstance(value, (tuple, list)) and all(isinstance(x, int) and surely(x < 0) for x in value)
+    return isinstance(value, (int, float)) and surely(value == default)
+
+
+def changed(options: Options, **changes: Any) -> Options:
+    """`_replace`, which torch 2.7 cannot compile."""
+    values: list[Any] = [changes.get(name, options[position]) for position, name in enumerate(NAMES)]
+    return Options(*values)
 
 
 def cache_room(k: torch.Tensor, block_table: torch.Tensor | None) -> int:
     """Return how many keys one sequence can have."""
     return k.shape[1] if block_table is None else block_table.shape[1] * k.shape[1]
-
-
-def native_biases(
-    alibi_slopes: torch.Tensor | None, attn_mask: torch.Tensor | None, batch: int, q: torch.Tensor, k: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return both as the C ops take them: broadcast, and never None."""
-    return (
-        ABSENT if alibi_slopes is None else with_dense_channels(alibi_slopes).expand(batch, q.shape[2]),
-        ABSENT if attn_mask is None else attn_mask.expand(batch, q.shape[2], q.shape[1], k.shape[1]),
-    )
-
-
-def native_cache_indices(extras: Extras) -> tuple[torch.Tensor, ...]:
-    return (
-        dense_or_absent(extras.key_starts),
-        dense_or_absent(extras.key_lengths),
-        dense_or_absent(extras.key_batches),
-        ABSENT if extras.block_table is None else with_dense_channels(extras.block_table),
-    )
-
-
-def native_extras(extras: Extras) -> tuple[torch.Tensor | float, ...]:
-    return (
-        extras.dropout_p,
-        dense_or_absent(extras.dropout_seed),
-        dense_or_absent(extras.query_offsets),
-        dense_or_absent(extras.key_offsets),
-        extras.most_queries,
-        extras.most_keys,
-        *native_cache_indices(extras),
-        extras.appended_keys,
-        extras.splits,
-    )

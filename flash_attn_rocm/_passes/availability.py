@@ -3,13 +3,13 @@
 import re
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from flash_attn_rocm._native import devices
-from flash_attn_rocm._passes.forward import forward
+from flash_attn_rocm._native import devices, passes
+from flash_attn_rocm._native.options import Options
 from flash_attn_rocm._selection import loop, self_check
+from flash_attn_rocm._torch import private
 
-_problems: dict[tuple[int, torch.dtype, int, int], str | None] = {}
+problems: dict[tuple[int, torch.dtype, int, int], str | None] = {}  # What gpu_problem has found.
 
 
 def is_available(device: torch.device | str | int = "cuda") -> bool:
@@ -38,24 +38,25 @@ def is_out_of_memory(error: BaseException) -> bool:
 def gpu_problem(index: int, dtype: torch.dtype, head_size: int, value_head_size: int) -> str | None:
     """Return why GPU `index` cannot serve such calls, or None. A lack of memory may pass, so it is raised instead."""
     key = (index, dtype, head_size, value_head_size)
-    if key not in _problems:
+    if key not in problems:
         try:
             devices.open_gpu(index)
             if self_check.is_capturing(index):
                 return None
-            with _disable_current_modes():  # A tracer's tensors would launch nothing.
-                padded, tiling = (size + -size % 8 for size in (head_size, value_head_size)), loop.default_tiling()
-                self_check.guard(forward, index, dtype, *padded, tiling=tiling)
+            with private.without_dispatch_modes():  # A tracer's tensors would launch nothing.
+                size, value_size = (size + -size % 8 for size in (head_size, value_head_size))
+                tiling = loop.default_tiling()
+                self_check.guard(index, dtype, size, value_size, "forward", tiling)
                 # The check may be turned off, which says nothing about whether the code object loads.
                 _launch(torch.device("cuda", index), dtype, head_size, value_head_size, tiling)
-            _problems[key] = None
+            problems[key] = None
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            _problems[key] = str(error)
-    return _problems[key]
+            problems[key] = str(error)
+    return problems[key]
 
 
 def _launch(device: torch.device, dtype: torch.dtype, head_size: int, value_head_size: int, tiling: int = 0) -> None:
     q, v = (torch.ones(1, 1, 1, size, dtype=dtype, device="cpu").to(device) for size in (head_size, value_head_size))
-    forward(q, q, v, None, None, 1.0, 0.0, False, -1, -1, return_lse=False, uncounted=True, tiling=tiling)[0].cpu()
+    passes.forward(q, q, v, Options(), passes.uncounted(tiling), 0)[0].cpu()

@@ -4,7 +4,8 @@ import struct
 
 import torch
 
-from flash_attn_rocm._functions import checks
+from flash_attn_rocm._native import top_left
+from flash_attn_rocm._native.options import Options, changed
 
 _PADDING = 128  # FlashAttention rounds both lengths of S_dmask up to this.
 
@@ -14,10 +15,8 @@ def draw_seed(q: torch.Tensor) -> torch.Tensor:
     return torch.randint(2**62, (2,), dtype=torch.int64, device=q.device)
 
 
-def draw(q: torch.Tensor, dropout_p: object) -> tuple[float, torch.Tensor | None]:
-    """Return the first two fields of Extras."""
-    chance = checks.dropout_chance(dropout_p)
-    return chance, None if chance == 0 else draw_seed(q)
+def with_seed(q: torch.Tensor, options: Options) -> Options:
+    return options if options.dropout_p == 0 else changed(options, dropout_seed=draw_seed(q))
 
 
 def new_signs(q: torch.Tensor, batch: int, queries: int, keys: int) -> torch.Tensor:
@@ -53,6 +52,17 @@ def signs(
     result = new_signs(q, batch, queries, keys)
     result[:, :, :queries, :keys].fill_(-1).masked_fill_(kept, 1)
     return result
+
+
+def kept(q: torch.Tensor, k: torch.Tensor, options: Options) -> torch.Tensor:
+    """Return booleans, [batch, heads, queries, keys], for a dense batch with either alignment of its causal mask."""
+    found = []
+    for rows, _, part in top_left.parts(q, k, options):
+        assert part.dropout_seed is not None
+        (batch, queries, _, _), keys = q[:, rows].shape, k.shape[1]
+        drawn = signs(q[:, rows], part.dropout_seed, part.dropout_p, None, batch, queries, keys)
+        found.append(drawn[:, :, :queries, :keys] > 0)
+    return torch.cat(found, 2)
 
 
 def _signed(constant: int, width: int) -> int:

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from flash_attn_rocm._torch import private
+
 _ADVICE = (
     "so the gradients would be those of another dropout mask. Keep patch_sdpa() or patch_diffusers() in force from "
     "the forward pass until backward() has returned. If an attention mask requires a gradient, checkpoint with "
@@ -48,7 +50,7 @@ class _Tally:
 
 def note_dropout() -> None:
     """Count a forward pass of ours that has dropout."""
-    if torch._C._is_fwd_grad_enabled() and torch._C._current_graph_task_id() == -1:
+    if private.is_forward_ad_enabled() and private.current_backward_pass() == -1:
         return  # This is inside neither half of a Function.
     for half, node in _enclosing_functions():
         tally = node.metadata.get(__name__)
@@ -60,7 +62,7 @@ def note_dropout() -> None:
             continue
         if tally is not None:
             tally.replays += 1
-        elif _switches and _is_checkpoint(node._forward_cls):
+        elif _switches and _is_checkpoint(getattr(node, "_forward_cls", torch.autograd.Function)):
             raise RuntimeError(
                 f"a checkpointed forward pass ran attention with dropout on PyTorch, and its recomputation runs it on "
                 f"flash_attn_rocm, {_ADVICE}"

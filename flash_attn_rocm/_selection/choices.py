@@ -1,19 +1,23 @@
-"""The stored winners, as calls use them. A process reads them once for each GPU."""
+"""The launch of a user's call: its check on first use, and the stored winners, which a process reads once a GPU."""
 
 import functools
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 import flash_attn_rocm
+from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._machine import build_info, gpus
-from flash_attn_rocm._native.options import Extras, Scoring
+from flash_attn_rocm._native import devices
+from flash_attn_rocm._native.passes import APPEND, BACKWARD, Choice, MaskFacts, Sizes, Use
 from flash_attn_rocm._selection import classes, loop, self_check, store
+from flash_attn_rocm._selection.probes import APPEND_HEAD_SIZES, suite_for
+from flash_attn_rocm._torch import private
 
 _logger = logging.getLogger("flash_attn_rocm")
+_CAUSAL, _CACHE, _MASKS = map(manifest.features, ("causal", "cache", "key_mask row_mask"))
 
 
 class Tuning:
@@ -54,46 +58,41 @@ def _stored(key: store.Key) -> Mapping[str, store.Choice]:
     return {} if record is None else record.classes
 
 
-def tiling_for(
-    run: self_check.Pass,
-    suite: str,
-    index: int,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    scoring: tuple[Any, ...],
-    extras: Extras | None,
-) -> int:
-    """Return the tiling of a user's call, once it has passed `suite` of the check on first use.
-
-    `scoring` has the fields of a Scoring, which takes too long to make for a call that is not tuned.
-    """
-    default = loop.default_tiling()
-    self_check.guard(run, index, q.dtype, q.shape[3], v.shape[3], suite=suite, tiling=default)
-    if not on_gpu(index).tilings:
-        return default
-    return _winner(run, suite, index, q, k, v, Scoring._make(scoring), extras) or default
+def choose(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
+    """The chooser of a user's call; see _C.pyi."""
+    kind, index, dtype, head_size, value_head_size, needs, _ = use
+    if index < 0:
+        return 0, 0, torch.get_num_threads(), False, order
+    devices.open_gpu(index)
+    tiling = loop.default_tiling()
+    if kind == APPEND:
+        (head_size, value_head_size), tiling = APPEND_HEAD_SIZES, 0
+    key = (index, dtype, head_size, value_head_size, suite_for(kind, needs), tiling)
+    if key not in self_check.settled:
+        self_check.guard(*key)
+    if kind != APPEND and on_gpu(index).tilings:
+        tiling = _winner(use, class_of(use, sizes, mask, kind == BACKWARD)) or tiling
+    return tiling, private.current_stream(index), 1, False, order
 
 
-def _winner(
-    run: self_check.Pass,
-    suite: str,
-    index: int,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    scoring: Scoring,
-    extras: Extras | None,
-) -> int:
-    """Return the alternative tiling that won this call's class, if it passes the check too; otherwise 0."""
-    if not _was_timed(scoring, extras, q.shape[1]):
-        return 0
+def class_of(use: Use, sizes: Sizes, mask: MaskFacts, training: bool) -> str | None:
+    """Return None unless the call's features leave it the kernel and the grid that `tune` timed."""
+    _, index, dtype, head_size, value_head_size, needs, _ = use
+    if needs & ~manifest.PATHS["tuned"] or (needs & _CACHE and sizes[3] > 1):
+        return None
+    strides, multiprocessors = mask[1:] if needs & _MASKS else None, on_gpu(index).multiprocessors
+    causal = bool(needs & _CAUSAL)
+    return classes.class_of(dtype, head_size, value_head_size, sizes, strides, causal, training, multiprocessors)
+
+
+def _winner(use: Use, name: str | None) -> int:
+    """Return the alternative tiling that won this class, if it passes the check too; otherwise 0."""
+    kind, index, dtype, head_size, value_head_size, needs, _ = use
     tuning = on_gpu(index)
-    name = classes.class_of(q, k, v, scoring.attn_mask, scoring.causal, suite == "backward", tuning.multiprocessors)
     if name is None or not (tiling := tuning.tilings.get(name, 0)):
         return 0
     try:
-        self_check.guard(run, index, q.dtype, q.shape[3], v.shape[3], suite=suite, tiling=tiling)
+        self_check.guard(index, dtype, head_size, value_head_size, suite_for(kind, needs), tiling)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # The default has passed its own check, so the call need not fail.
@@ -101,17 +100,6 @@ def _winner(
             _logger.warning("flash_attn_rocm ignores the tuned kernel for %s calls: %s", name, in_brief(error))
         return 0
     return tiling
-
-
-def _was_timed(scoring: Scoring, extras: Extras | None, queries: int) -> bool:
-    """Whether the options leave the call the kernel and the grid that it would have without them."""
-    if scoring.alibi_slopes is not None or scoring.softcap or scoring.window_left >= 0 or scoring.window_right >= 0:
-        return False
-    if extras is None:
-        return True
-    if extras.dropout_p or extras.splits or extras.query_offsets is not None or extras.block_table is not None:
-        return False
-    return queries == 1 or (extras.key_lengths is None and extras.key_starts is None)
 
 
 def in_brief(error: Exception) -> str:

@@ -5,6 +5,7 @@ So each kind is bounded in both, and is timed near its corners. A candidate may 
 """
 
 import operator
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -83,7 +84,7 @@ def _name(kind: str, dtype: torch.dtype, head_size: int) -> str:
     return f"{kind} {_DTYPE_NAMES[dtype]} d{head_size}"
 
 
-def class_of(
+def class_of_tensors(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -92,22 +93,44 @@ def class_of(
     training: bool,
     multiprocessors: int,
 ) -> str | None:
-    """Name the class of a call that has no other options. Not every name is one of CLASSES. A compiler can trace it."""
-    batch, queries, heads, head_size = q.shape
-    keys, rows = k.shape[1], batch * heads * queries
-    if head_size != v.shape[3]:
+    """class_of for tensors that are [batch, tokens, heads, head_size]. A compiler can trace it."""
+    (batch, queries, heads, head_size), (_, keys, key_heads, _) = q.shape, k.shape
+    strides = None
+    if attn_mask is not None:
+        strides = [attn_mask.stride(i) if attn_mask.ndim >= -i and attn_mask.shape[i] > 1 else 0 for i in (-3, -2, -1)]
+    sizes = (batch, heads, key_heads, queries, keys)
+    return class_of(q.dtype, head_size, v.shape[3], sizes, strides, causal, training, multiprocessors)
+
+
+def class_of(
+    dtype: torch.dtype,
+    head_size: int,
+    value_head_size: int,
+    sizes: Sequence[int],
+    mask_strides: Sequence[int] | None,
+    causal: bool,
+    training: bool,
+    multiprocessors: int,
+) -> str | None:
+    """Name the class of a call that has no other options. Not every name is one of CLASSES.
+
+    The sizes are the batch, heads, key heads, queries and keys. The strides are along the last three axes.
+    """
+    batch, heads, key_heads, queries, keys = sizes[:5]
+    rows = batch * heads * queries
+    if head_size != value_head_size:
         return None
     if queries == 1:
-        is_usual = keys >= _FEW_KEYS and 8 <= rows <= 512 and heads <= 8 * k.shape[2]
-        kind = "decode" if is_usual and attn_mask is None and not training else None
+        is_usual = keys >= _FEW_KEYS and 8 <= rows <= 512 and heads <= 8 * key_heads
+        kind = "decode" if is_usual and mask_strides is None and not training else None
     elif queries < _LEAST_QUERIES:
         kind = None
     elif head_size == _VAE_HEAD_SIZE:
-        kind = "vae" if keys >= _LEAST_QUERIES and attn_mask is None and not causal else None
+        kind = "vae" if keys >= _LEAST_QUERIES and mask_strides is None and not causal else None
     elif rows < _LEAST_FILL * multiprocessors:
         kind = None
-    elif attn_mask is not None:
-        kind = _masked_kind(attn_mask) if keys > _FEW_KEYS and not (causal or training) else None
+    elif mask_strides is not None:
+        kind = _masked_kind(*mask_strides) if keys > _FEW_KEYS and not (causal or training) else None
     elif causal:
         kind = None if queries != keys else "causal-training" if training else "causal"
     elif training:
@@ -117,14 +140,11 @@ def class_of(
     else:
         is_long = queries >= _LONG_TOKENS and keys >= _LONG_TOKENS and rows >= _LONG_FILL * multiprocessors
         kind = "long" if is_long else "small"
-    return None if kind is None else _name(kind, q.dtype, operator.index(head_size))
+    return None if kind is None else _name(kind, dtype, operator.index(head_size))
 
 
-def _masked_kind(mask: torch.Tensor) -> str | None:
+def _masked_kind(head_stride: int, query_stride: int, key_stride: int) -> str | None:
     """A mask for each head is bound by memory, as the timed ones are not."""
-    heads_differ, queries_differ, keys_differ = (
-        mask.ndim >= -axis and mask.shape[axis] > 1 and mask.stride(axis) != 0 for axis in (-3, -2, -1)
-    )
-    if heads_differ or not keys_differ or mask.stride(-1) != 1:
+    if head_stride != 0 or key_stride != 1:
         return None
-    return "bias" if queries_differ else "padding"
+    return "bias" if query_stride != 0 else "padding"

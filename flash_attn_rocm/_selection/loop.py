@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from flash_attn_rocm._machine import variables
+from flash_attn_rocm import _manifest as manifest
+from flash_attn_rocm._machine import gpus, variables
 
 VARIABLE = "FLASH_ATTN_ROCM_LOOP"
 _TILINGS = {"auto": 0, "shared": -1}  # As the C API names each loop's default tiles.
@@ -15,7 +16,8 @@ _open_blocks: list[None] = []  # Those of two threads need not nest, and a list 
 
 
 def has_own_loops(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+    family = manifest.family_of(gpus.describe(device.index or 0).target) if device.type == "cuda" else None
+    return family is not None and family.has_own_loops
 
 
 def default_tiling() -> int:

@@ -1,12 +1,15 @@
 """The tiny problems of the check on first use. Each suite reaches a set of kernels that calls need together."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from flash_attn_rocm._native.options import Extras, NewTokens, Scoring
+from flash_attn_rocm import _manifest as manifest
+from flash_attn_rocm._native import passes
+from flash_attn_rocm._native.options import NewTokens, Options, changed
 
 _SCORE_DEVIATION = 3.0  # A few keys dominate each row, which keeps outputs large and rows unlike each other.
 _PAGE_SIZE = 16
@@ -22,6 +25,7 @@ class Site(NamedTuple):
     stored: torch.dtype
     head_size: int
     value_head_size: int
+    choose: passes.Chooser
 
     def place(self, value: Any) -> Any:
         """The device only copies, so no kernel of torch's has to load or to work there."""
@@ -41,7 +45,7 @@ class Probe(NamedTuple):
     key_mask: bool = False
     every_option: bool = False  # A bias, ALiBi, a softcap and a window.
     dropout: bool = False
-    packed: bool = False  # The tokens are two sequences.
+    varlen: bool = False  # The tokens are two sequences.
     cached: bool = False  # Each entry has a length of its own.
     paged: bool = False
     splits: int = 0
@@ -56,7 +60,7 @@ PROBES = (
     Probe("decode and merge", 2, 1031, heads=3),
 )
 SEQUENCE_PROBES = (
-    Probe("packed", 99, 139, causal=True, packed=True),
+    Probe("varlen", 99, 139, causal=True, varlen=True),
     Probe("dropout", 67, 75, dropout=True),
     Probe("cache", 2, 267, batch=2, cached=True),
 )
@@ -64,17 +68,17 @@ PAGED_PROBES = (
     Probe("paged", 67, 9 * _PAGE_SIZE, causal=True, cached=True, paged=True),
     Probe("paged decode and merge", 2, 65 * _PAGE_SIZE, heads=3, cached=True, paged=True),
 )
-# On Hopper the probes that decode run in one cluster each. These reach its merge kernel, and the shared loop.
-HOPPER_PROBES = (
+# A GPU's own decoding loop may take the probes above whole. These reach its merge kernel, and the shared loop.
+OWN_LOOP_PROBES = (
     Probe("long decode and merge", 1, 8209),
     Probe("masked decode and merge", 2, 1031, heads=3, key_mask=True),
 )
-HOPPER_PAGED_PROBES = (
+OWN_LOOP_PAGED_PROBES = (
     Probe("long paged decode and merge", 1, 515 * _PAGE_SIZE, cached=True, paged=True),
     Probe("split paged decode", 2, 65 * _PAGE_SIZE, cached=True, paged=True, splits=3),
 )
 BACKWARD_PROBES = (
-    Probe("plain backward", 99, 139, causal=True, packed=True),
+    Probe("plain backward", 99, 139, causal=True, varlen=True),
     Probe("general backward", 67, 107, heads=4, key_heads=2, causal=True, every_option=True, dropout=True),
     Probe("split backward and merge", 139, 37, splits=2),
     Probe("split backward with dropout", 139, 21, dropout=True, splits=2),
@@ -96,79 +100,87 @@ def _integers(*values: Any, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu")
 
 
-def _scoring(probe: Probe, site: Site) -> Scoring:
-    scale = 3 * _SCORE_DEVIATION / math.sqrt(site.head_size)  # A product of two inputs has a deviation of 1/3.
+def _score_options(probe: Probe, site: Site) -> dict[str, Any]:
     if not probe.every_option:
-        mask = _noise(site, probe.batch, 1, 1, probe.keys, step=probe.keys) > -0.5 if probe.key_mask else None
-        return Scoring(None, mask, scale, 0.0, probe.causal, -1, -1)
+        return (
+            {"attn_mask": _noise(site, probe.batch, 1, 1, probe.keys, step=probe.keys) > -0.5} if probe.key_mask else {}
+        )
     bias = 2 * _noise(site, probe.heads, probe.queries, probe.keys, step=11)
     bias[:, 5] = -math.inf  # A query that sees no key.
-    return Scoring(_noise(site, probe.heads, step=1).float().abs() / 8, bias, scale, 20.0, probe.causal, 90, -1)
+    slopes = _noise(site, probe.heads, step=1).float().abs() / 8
+    return {"alibi_slopes": slopes, "attn_mask": bias, "softcap": 20.0, "window_size": (90, -1)}
 
 
-def _extras(probe: Probe) -> Extras:
-    extras = Extras(0.2, _integers(2**61 + 5, 2**40, dtype=torch.int64)) if probe.dropout else Extras()
-    extras = extras._replace(splits=probe.splits)
-    if probe.packed:
-        extras = extras._replace(query_offsets=_integers(0, 20, probe.queries), most_queries=probe.queries - 20)
-        return extras._replace(key_offsets=_integers(0, 37, probe.keys), most_keys=probe.keys - 37)
-    if probe.cached:
-        extras = extras._replace(key_lengths=_integers(*(probe.keys - 5 - 13 * i for i in range(probe.batch))))
+def _sequence_options(probe: Probe) -> dict[str, Any]:
+    if probe.varlen:
+        queries = {"query_offsets": _integers(0, 20, probe.queries), "most_queries": probe.queries - 20}
+        return queries | {"key_offsets": _integers(0, 37, probe.keys), "most_keys": probe.keys - 37}
+    if not probe.cached:
+        return {}
+    lengths = {"key_lengths": _integers(*(probe.keys - 5 - 13 * i for i in range(probe.batch)))}
     if probe.paged:
         backwards = range(probe.batch * probe.keys // _PAGE_SIZE)[::-1]
-        return extras._replace(block_table=_integers(*backwards).view(probe.batch, -1))
-    if probe.cached:
-        return extras._replace(key_starts=_integers(probe.keys // 3, 0), key_batches=_integers(1, 0))
-    return extras
+        return lengths | {"block_table": _integers(*backwards).view(probe.batch, -1)}
+    return lengths | {"key_starts": _integers(probe.keys // 3, 0), "key_batches": _integers(1, 0)}
 
 
-def _problem(probe: Probe, site: Site) -> tuple[list[torch.Tensor], Scoring, Extras]:
-    """Return q, k and v, and the rest, on the site's device."""
+def problem_of(probe: Probe, site: Site) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Options]:
+    """Return q, k, v and the options, on the site's device."""
     tokens = (probe.batch * probe.keys // _PAGE_SIZE, _PAGE_SIZE) if probe.paged else (probe.batch, probe.keys)
     q = _noise(site, probe.batch, probe.queries, probe.heads, site.head_size, step=3)
     k = _noise(site, *tokens, probe.key_heads, site.head_size, step=5)
     v = _noise(site, *tokens, probe.key_heads, site.value_head_size, step=7)
-    scoring, extras = (map(site.place, group) for group in (_scoring(probe, site), _extras(probe)))
-    return [site.place(x) for x in (q, k, v)], Scoring._make(scoring), Extras._make(extras)
+    fields = _score_options(probe, site) | _sequence_options(probe)
+    if probe.dropout:
+        fields |= {"dropout_p": 0.2, "dropout_seed": _integers(2**61 + 5, 2**40, dtype=torch.int64)}
+    scale = 3 * _SCORE_DEVIATION / math.sqrt(site.head_size)  # A product of two inputs has a deviation of 1/3.
+    options = Options(scale, probe.causal, splits=probe.splits, **{name: site.place(x) for name, x in fields.items()})
+    return site.place(q), site.place(k), site.place(v), options
 
 
 def _forward_results(forward: Callable[..., Any], probe: Probe, site: Site) -> Results:
-    """`forward` is as _forward.forward."""
-    tensors, scoring, extras = _problem(probe, site)
-    more = {} if probe in PROBES + HOPPER_PROBES else {"extras": extras}
-    return zip(("output", "LSE"), forward(*tensors, *scoring, return_lse=True, uncounted=True, **more), strict=True)
+    return zip(("output", "LSE"), forward(*problem_of(probe, site), site.choose)[:2], strict=True)
 
 
-def _backward_results(differentiate: Callable[..., Any], probe: Probe, site: Site) -> Results:
-    """`differentiate` is as _backward.run_both_passes."""
-    tensors, scoring, extras = _problem(probe, site)
+def _backward_results(both: Callable[..., Any], probe: Probe, site: Site) -> Results:
     out_gradient = site.place(_noise(site, probe.batch, probe.queries, probe.heads, site.value_head_size, step=13))
-    return zip(("dq", "dk", "dv"), differentiate(*tensors, scoring, extras, out_gradient), strict=True)
+    return zip(("dq", "dk", "dv"), both(*problem_of(probe, site), site.choose, out_gradient), strict=True)
 
 
 def _append_results(append: Callable[..., Any], probe: Probe, site: Site) -> Results:
-    """`append` is as _append.append."""
-    (q, k_cache, v_cache), scoring, extras = _problem(probe, site)
+    q, k_cache, v_cache, options = problem_of(probe, site)
     tokens = (probe.batch, probe.queries, probe.key_heads)
     new = [_noise(site, *tokens, size, step=step) for size, step in ((site.head_size, 17), (site.value_head_size, 19))]
     tables = [_noise(site, probe.keys, site.head_size // 4, step=step) / 2 for step in (23, 29)]
     new_tokens = NewTokens._make([*map(site.place, new + tables), probe.paged])
-    q = append(q, k_cache, v_cache, scoring, extras._replace(appended_keys=probe.queries), new_tokens, uncounted=True)
+    q = append(q, k_cache, v_cache, changed(options, appended_keys=probe.queries), site.choose, new_tokens)
     return zip(("q", "k_cache", "v_cache"), (q, k_cache, v_cache), strict=True)
 
 
 class Suite(NamedTuple):
     probes: tuple[Probe, ...]
+    run: Callable[..., Any]  # One of _native/passes.py.
     results: Callable[[Callable[..., Any], Probe, Site], Results]
     is_relative: bool = False  # Results do not lie within [-1, 1], so errors count relative to the largest.
-    more_on_hopper: tuple[Probe, ...] = ()
+    for_own_loops: tuple[Probe, ...] = ()
 
 
 SUITES = {
-    "forward": Suite(PROBES, _forward_results, more_on_hopper=HOPPER_PROBES),
-    # The same kernels, and the parts that Extras reach.
-    "sequences": Suite(PROBES + SEQUENCE_PROBES, _forward_results, more_on_hopper=HOPPER_PROBES),
-    "paged": Suite(PAGED_PROBES, _forward_results, more_on_hopper=HOPPER_PAGED_PROBES),
-    "backward": Suite(BACKWARD_PROBES, _backward_results, is_relative=True),
-    "append": Suite(APPEND_PROBES, _append_results),
+    "forward": Suite(PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES),
+    # The same kernels, and the parts of them that only some calls reach.
+    "sequences": Suite(PROBES + SEQUENCE_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES),
+    "paged": Suite(PAGED_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PAGED_PROBES),
+    "backward": Suite(BACKWARD_PROBES, passes.both, _backward_results, is_relative=True),
+    "append": Suite(APPEND_PROBES, passes.append, _append_results),
 }
+APPEND_HEAD_SIZES = (44, 27)  # One kernel serves them all.
+
+
+@functools.cache
+def suite_for(kind: int, needs: int) -> str:
+    """Name the suite that reaches the kernels of a pass with these features."""
+    if kind != passes.FORWARD:
+        return "backward" if kind == passes.BACKWARD else "append"
+    if needs & manifest.features("paged"):
+        return "paged"
+    return "sequences" if needs & manifest.features("dropout varlen cache") else "forward"

@@ -1,6 +1,5 @@
 """The guard on first use: a GPU must match the CPU back end on a few tiny problems before it gets the user's."""
 
-import functools
 import os
 import platform
 import threading
@@ -10,7 +9,8 @@ from typing import Any
 import torch
 
 import flash_attn_rocm
-from flash_attn_rocm._machine import build_info, variables
+from flash_attn_rocm._machine import build_info, gpus, variables
+from flash_attn_rocm._native import passes
 from flash_attn_rocm._selection.loop import has_own_loops
 from flash_attn_rocm._selection.probes import SUITES, Site
 
@@ -20,29 +20,17 @@ VARIABLE = "FLASH_ATTN_ROCM_SELF_CHECK"
 # These allow four. Misplaced or missing outputs are off by about 1.
 _LIMITS = {torch.float16: 2.0**-8, torch.bfloat16: 2.0**-5, torch.float32: 2.0**-12}
 
-Pass = Callable[..., Any]  # What a suite of _selection/probes.py runs.
-Key = tuple[int, torch.dtype, int, int, str]
+Key = tuple[int, torch.dtype, int, int, str, int]
 
 settled: set[Key] = set()  # The arguments of `guard` that need it no more.
 _lock = threading.Lock()
 
 
-def key_of(index: int, dtype: torch.dtype, head_size: int, value_head_size: int, suite: str, tiling: int) -> Key:
-    return index, dtype, head_size, value_head_size, f"{suite}, tiling {tiling}" if tiling else suite
-
-
 def guard(
-    run: Pass,
-    index: int,
-    dtype: torch.dtype,
-    head_size: int,
-    value_head_size: int,
-    *,
-    suite: str = "forward",
-    tiling: int = 0,
+    index: int, dtype: torch.dtype, head_size: int, value_head_size: int, suite: str = "forward", tiling: int = 0
 ) -> None:
     """Check the suite's kernels for these arguments on GPU `index`, unless that is done, turned off or must wait."""
-    key = key_of(index, dtype, head_size, value_head_size, suite, tiling)
+    key = (index, dtype, head_size, value_head_size, suite, tiling)
     if key in settled:
         return
     if not _is_enabled():
@@ -50,8 +38,8 @@ def guard(
     elif not is_capturing(index):  # A capture runs nothing, and reading a result would end it.
         with _lock:
             if key not in settled:
-                tested = functools.partial(run, tiling=tiling) if tiling else run
-                check(tested, run, torch.device("cuda", index), dtype, head_size, value_head_size, suite)
+                run, device = SUITES[suite].run, torch.device("cuda", index)
+                check(run, run, device, dtype, head_size, value_head_size, suite, tiling)
                 settled.add(key)
 
 
@@ -65,19 +53,21 @@ def is_capturing(index: int) -> bool:
 
 
 def check(
-    tested: Pass,
-    trusted: Pass,
+    tested: Callable[..., Any],
+    trusted: Callable[..., Any],
     device: torch.device,
     dtype: torch.dtype,
     head_size: int,
     value_head_size: int,
     suite: str = "forward",
+    tiling: int = 0,
 ) -> None:
     """Raise an error with a report unless `tested` on `device` agrees with `trusted` in fp32 on the CPU."""
-    probes, results_of, is_relative, more_on_hopper = SUITES[suite]
+    probes, _, results_of, is_relative, for_own_loops = SUITES[suite]
     if has_own_loops(device):
-        probes += more_on_hopper
-    there = Site(device, dtype, dtype, head_size, value_head_size)
+        probes += for_own_loops
+    choose = passes.uncounted(min(tiling, 0) if suite == "backward" else tiling, tiling)  # One alternative at a time.
+    there = Site(device, dtype, dtype, head_size, value_head_size, choose)
     here = there._replace(device=torch.device("cpu"), stored=torch.float32)
     failures = []
     for probe in probes:
@@ -99,9 +89,8 @@ def _largest_error(result: torch.Tensor, answer: torch.Tensor) -> float:
 def _describe_device(device: torch.device) -> str:
     if device.type != "cuda":
         return str(device)
-    gpu = torch.cuda.get_device_properties(device.index)
-    target = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return f"{gpu.name}, {target}, {device}, {gpu.multi_processor_count} multiprocessors"
+    gpu = gpus.describe(device.index)
+    return f"{gpu.name}, {gpu.target}, {device}, {gpu.multiprocessors} multiprocessors"
 
 
 def _report(device: torch.device, problem: str, failures: list[str]) -> str:

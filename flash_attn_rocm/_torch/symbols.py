@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from flash_attn_rocm._torch import private
+
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _DYNAMO_CANNOT_ASK = torch.__version__ < "2.8"  # It does not know statically_known_true.
 _answers: list[bool] = []  # Dynamo traces in one thread at a time.
@@ -54,7 +56,7 @@ def differ(first: int, second: int) -> bool:
         return False
     if surely(first != second):
         return True
-    torch._check(first == second)
+    private.assert_when_run(first == second)
     return False
 
 

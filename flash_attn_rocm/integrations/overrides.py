@@ -12,9 +12,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function, has_torch_function_unary
-from torch.utils._device import DeviceContext
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
+from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import run_while_tracing
 from flash_attn_rocm.integrations import routing
 from flash_attn_rocm.integrations.torch_backends import torch_sdpa
@@ -36,18 +36,10 @@ class Redirect(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def is_for_a_mode() -> bool:
-    """Whether a stack of modes that is not empty must see the call."""
-    if not torch.compiler.is_dynamo_compiling():
-        return has_torch_function_unary(None)  # Unless they are disabled.
-    # A default device has nothing to say about it, and torch 2.7 cannot set a mode aside within a checkpoint.
-    return torch._C._len_torch_function_stack() > 1 or type(torch._C._get_function_stack_at(0)) is not DeviceContext
-
-
 def offer_to_mode(ours: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Give the call to the innermost mode. What that passes on comes back to `ours`, with one mode fewer."""
     types = tuple({type(x): None for x in _subclasses_among(args, kwargs)})
-    mode = torch._C._pop_torch_function_stack()  # torch 2.7 cannot trace _pop_mode_temporarily.
+    mode = private.pop_function_mode()  # torch 2.7 cannot trace _pop_mode_temporarily.
     try:
         result = NotImplemented
         if not isinstance(mode, Redirect):
@@ -56,7 +48,7 @@ def offer_to_mode(ours: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]
                 result = mode.__torch_function__(ours if expects_ours else torch_sdpa, types, args, kwargs)
         return ours(*args, **kwargs) if result is NotImplemented else result
     finally:
-        torch._C._push_on_torch_function_stack(mode)
+        private.push_function_mode(mode)
 
 
 def offer_to_subclasses(ours: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

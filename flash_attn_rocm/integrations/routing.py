@@ -7,17 +7,19 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
+from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._functions import checks
-from flash_attn_rocm._functions.attention import flash_attn_func
-from flash_attn_rocm._passes import availability, replay
+from flash_attn_rocm._native import layout
+from flash_attn_rocm._native.extension import RefusedError
+from flash_attn_rocm._native.options import MERGED_HEADS, Options, changed, needs
+from flash_attn_rocm._native.passes import Choice, Chooser, MaskFacts, Sizes, Use
+from flash_attn_rocm._passes import autograd, availability, direct, dropout, replay
 from flash_attn_rocm._selection import choices, classes, store
+from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import run_while_tracing, surely
 from flash_attn_rocm.integrations import torch_backends
 
@@ -28,7 +30,8 @@ _TUNED = "tuning", "`tune` found SDPA faster for them on this GPU"
 _KEYS_THAT_HIDE_A_COPY = 2048
 # Per multiprocessor. SDPA does not cut its launches as we do, and Windows resets a GPU that is busy for two seconds.
 _MOST_SDPA_FLOPS = 250 * 10**9 if sys.platform == "win32" else None
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, *private.TRACERS_TENSORS)
+_SDPA_SUPPORTS = manifest.PATHS["sdpa"]
 _logger = logging.getLogger("flash_attn_rocm")
 _counts: collections.Counter[str] = collections.Counter()
 _lock = threading.Lock()
@@ -65,105 +68,176 @@ def is_plain(tensor: object) -> bool:
     )
 
 
+# ---- Calls that are surely ours ----
+
+
+def choose(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
+    """A chooser that refuses wherever `attend` might decide against our kernels."""
+    _, index, dtype, head_size, value_head_size, _, training = use
+    if training and torch_backends.only_math_is_enabled():
+        raise RefusedError
+    if index >= 0:
+        if availability.problems.get((index, dtype, head_size, value_head_size), "unknown") is not None:
+            raise RefusedError
+        winners = choices.on_gpu(index).winners
+        winner = winners.get(choices.class_of(use, sizes, mask, bool(training)) or "") if winners else None
+        if winner != store.OURS and (winner is not None or torch_backends.is_cdna(index)):
+            raise RefusedError
+    return choices.choose(use, sizes, mask, order)
+
+
+def attend_directly(
+    q: Any, k: Any, v: Any, options: Options, flags: int = 0, chooser: Chooser = choose
+) -> torch.Tensor | None:
+    """Return the output, or None if the call needs `attend`'s care. The arguments may be anything."""
+    mask = options.attn_mask
+    if torch.compiler.is_compiling():
+        return None
+    if mask is not None and torch.is_grad_enabled() and (type(mask) is not torch.Tensor or mask.is_inference()):
+        return None
+    if private.is_any_autocast_enabled():
+        if not (type(q) is type(k) is type(v) is torch.Tensor and (mask is None or type(mask) is torch.Tensor)):
+            return None
+        q, k, v, cast = autocast(q, k, v, mask)
+        options = options if cast is mask else changed(options, attn_mask=cast)
+    results = direct.attend(q, k, v, options, flags, chooser)
+    return None if results is None else results[0]
+
+
+# ---- Any call ----
+
+
 def attend(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
+    options: Options,
     *,
     fallback: Callable[[], _Result],
-    attn_mask: torch.Tensor | None = None,
-    scale: float | None = None,
-    causal: bool = False,
-    dropout_p: float = 0.0,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
+    fallback_supports: int = _SDPA_SUPPORTS,
     fallback_is_sdpa: bool = True,
     fallback_is_fused: bool = True,
     finish: Callable[[torch.Tensor], _Result] | None = None,
-    run_kernel: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], _Result] | None = None,
+    function: "type[autograd.Attention] | None" = None,
+    is_prepared: bool = False,
 ) -> torch.Tensor | _Result:
-    """Run flash_attn_func on [batch, tokens, heads, head_size] tensors, or return `fallback()` if we cannot.
+    """Run our kernels on a dense batch, or return `fallback()` if we cannot or SDPA is faster.
 
-    The options are flash_attn_func's, so `causal` is aligned to the bottom right. Autocast applies as it does to SDPA.
-    Errors from running out of memory pass through.
+    The options are unchecked. Autocast applies as it does to SDPA. Errors from running out of memory pass through.
 
     Args:
         fallback: Computes the result without us. What it returns is returned as it is.
+        fallback_supports: Its features. A call that needs others raises an error where it would be handed over.
         fallback_is_sdpa: If not, the caller has reasons to avoid SDPA, and we keep the call even where that is faster.
         fallback_is_fused: If not, its shapes would lead SDPA to the math back end, so it is never called for speed.
-        finish: Turns our output into the form of the fallback's. It is not applied to the latter.
-        run_kernel: Takes q, k, v and the mask in place of flash_attn_func. What it returns is not finished again.
-            Its caller has been through _refuse_tensors and autocast already.
+        finish: Turns our output into the form of the fallback's.
+        function: Records an eager call that needs gradients.
+        is_prepared: The caller has been through attend_directly, refuse_tensors and autocast already.
     """
-    refusal = None
-    if run_kernel is None:
-        refusal = _refuse_tensors((q, k, v) if attn_mask is None else (q, k, v, attn_mask))
+    out, refusal = None if is_prepared else attend_directly(q, k, v, options), None
+    if out is None and not is_prepared:
+        refusal = refuse_tensors((q, k, v) if options.attn_mask is None else (q, k, v, options.attn_mask))
         if refusal is None:
-            q, k, v, attn_mask = autocast(q, k, v, attn_mask)
+            q, k, v, mask = autocast(q, k, v, options.attn_mask)
+            options = changed(options, attn_mask=mask)
+    if out is None and refusal is None:
+        out, refusal = _decide_and_attend(q, k, v, options, fallback_is_sdpa, fallback_is_fused, function)
     if refusal is None:
-        # Checkpointing may run a call without gradients and then with them, and both must drop the same weights.
-        drops, recording = bool(dropout_p != 0), torch.is_grad_enabled()
-        training = drops or (recording and (q.requires_grad or k.requires_grad or v.requires_grad))
-        refusal = _refuse_sizes(q, k, v)
-        if refusal is None and (drops or recording):
-            refusal = _refuse_gradients(q, v, attn_mask, training, scale, softcap, dropout_p)
-            if refusal is not None and drops:
-                _note_switch()
-    if refusal is None and q.is_cuda:
-        causal = bool(causal)
-        sdpa_has_options = softcap == 0 and window_size == (-1, -1)
-        if causal:
-            aligns_alike = surely((q.shape[1] == 1) | (q.shape[1] == k.shape[1]))
-            sdpa_has_options = sdpa_has_options and attn_mask is None and aligns_alike
-        index, sdpa_could = q.device.index, fallback_is_sdpa and sdpa_has_options
-        tuned_class, suits_sdpa = None, False
-        if sdpa_could and (multiprocessors := _multiprocessors_if_tuned(index)) and not drops and _has_a_class(q, k):
-            tuned_class = classes.class_of(q, k, v, attn_mask, causal, training, multiprocessors)
-            if tuned_class is not None and _suits_sdpa(q, k, v, attn_mask, training, multiprocessors):
-                suits_sdpa = True
-        (_, _, heads, head_size), (_, _, key_heads, value_head_size) = q.shape, v.shape
-        # operator.index and the conditional expression make constants of a tracer's symbols.
-        refusal = _refuse_gpu(
-            index,
-            True if sdpa_could and fallback_is_fused else False,  # noqa: SIM210
-            tuned_class,
-            suits_sdpa,
-            q.dtype,
-            operator.index(head_size),
-            operator.index(value_head_size),
-            attn_mask is not None,
-            causal,
-            not surely(heads == key_heads),
-            training,
+        assert out is not None
+        return out if finish is None else finish(out)
+    if lacking := needs(options) & ~fallback_supports:
+        names = ", ".join(manifest.names_of(lacking)) or "an option"
+        raise NotImplementedError(
+            f"flash_attn_rocm cannot run this call ({refusal[1]}), and its fallback lacks {names}"
         )
-    if refusal is None or refusal == _TUNED:
-        if training and attn_mask is not None and not torch.compiler.is_compiling() and attn_mask.is_inference():
-            attn_mask = attn_mask.clone()  # Autograd cannot save a mask that a model cached during inference.
-        try:
-            if refusal is not None:
-                out = _attend_by_sdpa(q, k, v, attn_mask, scale, causal)
-            elif run_kernel is not None:
-                return run_kernel(q, k, v, attn_mask)
-            else:
-                out = flash_attn_func(q, k, v, dropout_p, scale, causal, window_size, softcap, attn_mask=attn_mask)
-        except (TypeError, ValueError) as error:  # PyTorch either allows more, or has its own words for the mistake.
-            refusal = "arguments", "they are not valid here" if torch.compiler.is_compiling() else str(error)
-        else:
-            return out if finish is None else finish(out)
     count_fallback(*refusal)
     return fallback()
 
 
-def _attend_by_sdpa(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, attn_mask: torch.Tensor | None, scale: float | None, causal: bool
-) -> torch.Tensor:
+def _decide_and_attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    options: Options,
+    fallback_is_sdpa: bool,
+    fallback_is_fused: bool,
+    function: "type[autograd.Attention] | None",
+) -> "tuple[torch.Tensor | None, tuple[str, str] | None]":
+    """Return the output, or else count_fallback's arguments."""
+    if not q.ndim == k.ndim == v.ndim == (3 if options.axes == MERGED_HEADS else 4):
+        return None, ("arguments", "q, k and v do not have 4 dimensions")
+    views, mask = layout.all_tokens_first(q, k, v, options), options.attn_mask
+    # Checkpointing may run a call without gradients and then with them, and both must drop the same weights.
+    drops, recording = bool(options.dropout_p != 0), torch.is_grad_enabled()
+    needs_gradients = recording and autograd.requires_gradients(q, k, v, options)
+    refusal = refuse_sizes(*views)
+    if refusal is None and (drops or recording):
+        refusal = refuse_gradients(views[0], views[2], options, drops or needs_gradients)
+        if refusal is not None and drops:
+            _note_switch()
+    if refusal is None and q.is_cuda:
+        refusal = _refuse_on_a_gpu(
+            *views, options, drops, drops or needs_gradients, fallback_is_sdpa, fallback_is_fused
+        )
+    if refusal is not None and refusal != _TUNED:
+        return None, refusal
+
+    if needs_gradients and mask is not None and not torch.compiler.is_compiling() and mask.is_inference():
+        options = changed(options, attn_mask=mask.clone())  # Autograd cannot save one that was cached in inference.
+    try:
+        checks.check_qkv(*views)
+        options = checks.checked_options(views[0], views[1], views[0].shape[0], options)
+    except (TypeError, ValueError) as error:  # PyTorch either allows more, or has its own words for the mistake.
+        return None, ("arguments", "they are not valid here" if torch.compiler.is_compiling() else str(error))
+    if refusal is not None:
+        return _attend_by_sdpa(*views, options), None
+    return autograd.attend(q, k, v, dropout.with_seed(q, options), needs_gradients, False, function)[0], None
+
+
+def _refuse_on_a_gpu(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    options: Options,
+    drops: bool,
+    training: bool,
+    fallback_is_sdpa: bool,
+    fallback_is_fused: bool,
+) -> tuple[str, str] | None:
+    (_, queries, heads, head_size), (_, keys, key_heads, value_head_size) = q.shape, v.shape
+    index, causal, mask = q.device.index, bool(options.causal), options.attn_mask
+    sdpa_could = fallback_is_sdpa and not needs(options) & ~_SDPA_SUPPORTS and not (causal and mask is not None)
+    is_timed = not causal or surely(queries == keys) or (surely(queries == 1) and not options.top_left)
+    sdpa_could = sdpa_could and (is_timed or options.top_left)
+    tuned_class, suits_sdpa = None, False
+    if sdpa_could and is_timed and (count := _multiprocessors_if_tuned(index)) and not drops and _has_a_class(q, k):
+        tuned_class = classes.class_of_tensors(q, k, v, mask, causal, training, count)
+        if tuned_class is not None and _suits_sdpa(q, k, v, mask, training, count):
+            suits_sdpa = True
+    # operator.index and the conditional expression make constants of a tracer's symbols.
+    return _refuse_gpu(
+        index,
+        True if sdpa_could and fallback_is_fused else False,  # noqa: SIM210
+        tuned_class,
+        suits_sdpa,
+        q.dtype,
+        operator.index(head_size),
+        operator.index(value_head_size),
+        mask is not None,
+        causal,
+        not surely(heads == key_heads),
+        training,
+    )
+
+
+def _attend_by_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options) -> torch.Tensor:
     """The very call that won. The fallback might be another: on its own shapes, SDPA may take its math back end."""
-    checks.check_qkv(q, k, v)
-    if attn_mask is not None:
-        checks.check_attn_mask(attn_mask, q, k)
-    out = torch_backends.attend(q, k, v, attn_mask, causal, scale)
+    out = torch_backends.attend(q, k, v, options.attn_mask, options.causal, options.softmax_scale)
     count_fallback(*_TUNED)
-    return out
+    out = layout.in_axes(out, options.out_axes)
+    if options.out_order == layout.TOKEN_MAJOR:
+        return out
+    return layout.new_out(q, v, options.out_axes, options.out_order).copy_(out)
 
 
 @run_while_tracing
@@ -187,45 +261,41 @@ def _autocast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _refuse_tensors(tensors: tuple[torch.Tensor, ...]) -> tuple[str, str] | None:
+def refuse_tensors(tensors: tuple[torch.Tensor, ...]) -> tuple[str, str] | None:
     """Return count_fallback's arguments if our kernels cannot take these tensors now, whatever their sizes."""
     for tensor in tensors:
         if not is_plain(tensor):
             return NOT_PLAIN
         if not (tensor.is_cuda or tensor.is_cpu):
             return "device", f"there are no kernels for {tensor.device.type} tensors"
-    if forward_ad._current_level >= 0:
-        return "gradients", "forward-mode gradients are not carried"
-    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():  # type: ignore[attr-defined, no-untyped-call]
+        if not private.is_transformed() and private.has_tangent(tensor):
+            return "gradients", "forward-mode gradients are not carried"
+    if torch.jit.is_tracing() or private.is_transformed():  # type: ignore[attr-defined, no-untyped-call]
         return "transform", "torch.jit.trace and torch.func know only PyTorch's own attention"
     return None
 
 
-def _refuse_gradients(
-    q: torch.Tensor, v: torch.Tensor, attn_mask: torch.Tensor | None, training: bool, *numbers: object
-) -> tuple[str, str] | None:
-    for option in (attn_mask, *numbers):
+def refuse_gradients(q: torch.Tensor, v: torch.Tensor, options: Options, training: bool) -> tuple[str, str] | None:
+    for option in options:
         if isinstance(option, torch.Tensor) and option.requires_grad:
             return "gradients", "a mask, a bias or a scale requires a gradient, and only q, k and v get one"
     if not training:
         return None
-    if _is_wider(q, v, checks.MAX_BACKWARD_HEAD_SIZE):
-        return "gradients", f"there is no backward pass for head sizes above {checks.MAX_BACKWARD_HEAD_SIZE}"
+    if _is_wider(q, v, manifest.MAX_BACKWARD_HEAD_SIZE):
+        return "gradients", f"there is no backward pass for head sizes above {manifest.MAX_BACKWARD_HEAD_SIZE}"
     # PyTorch's fused kernels have no second derivatives either, so this is how callers ask for them.
     if not torch.compiler.is_compiling() and torch_backends.only_math_is_enabled():
         return "gradients", "only SDPA's math back end is enabled, which is taken as a wish for second derivatives"
     return None
 
 
-def _refuse_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[str, str] | None:
+def refuse_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[str, str] | None:
     if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return "dtype", f"there are no kernels for {q.dtype}"
-    if not q.ndim == k.ndim == v.ndim == 4:
-        return "arguments", "q, k and v do not have 4 dimensions"
     if surely(q.numel() * v.numel() == 0):
         return "empty", "there is nothing to compute"
-    if _is_wider(q, v, checks.MAX_HEAD_SIZE):
-        return "head size", f"it is above {checks.MAX_HEAD_SIZE}"
+    if _is_wider(q, v, manifest.MAX_HEAD_SIZE):
+        return "head size", f"it is above {manifest.MAX_HEAD_SIZE}"
     return None
 
 

@@ -8,18 +8,16 @@ from typing import Any, ParamSpec
 
 import torch
 
-from flash_attn_rocm._functions import checks
-from flash_attn_rocm._functions.attention import flash_attn_func
-from flash_attn_rocm._native.layout import HEAD_MAJOR, TOKEN_MAJOR, new_out
-from flash_attn_rocm._native.options import Extras, Scoring
-from flash_attn_rocm._passes import dropout, ops
+from flash_attn_rocm._native.options import DEFAULTS, HEADS_FIRST, Options
+from flash_attn_rocm._native.passes import UNGROUPED
+from flash_attn_rocm._passes import autograd
+from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import surely
 from flash_attn_rocm.integrations import overrides, patch, routing, sdpa_backends, sdpa_shapes
 from flash_attn_rocm.integrations.sdpa_backends import MATH
 from flash_attn_rocm.integrations.torch_backends import torch_sdpa
 
 _Parameters = ParamSpec("_Parameters")
-_CHEAP_TO_COPY = 2**16  # Elements. Reordering fewer takes less time than the way through the dispatcher.
 
 
 def _overridable(attend: Callable[_Parameters, torch.Tensor]) -> Callable[_Parameters, torch.Tensor]:
@@ -30,7 +28,10 @@ def _overridable(attend: Callable[_Parameters, torch.Tensor]) -> Callable[_Param
 
     @functools.wraps(attend)
     def ours(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
-        if torch._C._len_torch_function_stack() and overrides.is_for_a_mode():
+        if private.count_function_modes() and private.has_function_modes():
+            if private.pop_function_mode is None:
+                routing.count_fallback("transform", "this torch does not let a function mode see our call")
+                return torch_sdpa(*args, **kwargs)
             return overrides.offer_to_mode(ours, args, kwargs)
         out = attend(*args, **kwargs)
         return overrides.offer_to_subclasses(ours, args, kwargs) if out is NotImplemented else out
@@ -55,6 +56,33 @@ def scaled_dot_product_attention(
     `is_causal` is aligned to the top left. A call that our kernels cannot serve goes to PyTorch, and is counted in
     fallback_calls().
     """
+    if not (torch.compiler.is_compiling() or (is_causal and attn_mask is not None)):
+        mask = attn_mask
+        if (
+            type(mask) is torch.Tensor
+            and torch.is_grad_enabled()
+            and autograd.requires_gradients(query, key, value, DEFAULTS)
+        ):
+            mask = sdpa_backends.mask_to_save(mask, False) if routing.is_plain(mask) else mask
+        options = Options(
+            scale, is_causal, attn_mask=mask, dropout_p=dropout_p, top_left=True, axes=HEADS_FIRST, out_axes=HEADS_FIRST
+        )
+        out = routing.attend_directly(query, key, value, options, 0 if enable_gqa else UNGROUPED, sdpa_backends.choose)
+        if out is not None:
+            return out
+    return _attend_with_care(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def _attend_with_care(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> torch.Tensor:
     bottom_right = None
     if attn_mask is not None and not is_causal and _is_causal_bias(attn_mask):
         bias: Any = attn_mask
@@ -65,7 +93,7 @@ def scaled_dot_product_attention(
         mask = attn_mask if bottom_right is None else bottom_right._materialize(query.device)
         return torch_sdpa(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
-    refusal = routing._refuse_tensors((query, key, value) if attn_mask is None else (query, key, value, attn_mask))
+    refusal = routing.refuse_tensors((query, key, value) if attn_mask is None else (query, key, value, attn_mask))
     if refusal is None and is_causal and attn_mask is not None:  # Only some of PyTorch's back ends refuse it.
         refusal = "arguments", "is_causal comes with an attn_mask"
     if refusal is None:
@@ -110,60 +138,34 @@ def _attend(
         if (leading := sdpa_shapes.leading_shape(q, k, v, mask, enable_gqa)) is None:
             return None
         q, k, v, mask = sdpa_shapes.as_four_dimensions(q, k, v, mask, leading)
-    (batch, heads, queries, _), (_, key_heads, keys, value_head_size) = q.shape, v.shape
-    shape = (batch, heads, queries, value_head_size) if leading is None else (*leading, queries, value_head_size)
-
-    causal = top_left or bottom_right
-    if top_left and surely(queries < keys) and surely(k.shape[2] == keys):
-        k, v, keys = k.narrow(2, 0, queries), v.narrow(2, 0, queries), queries
-    top_left = top_left and not surely(queries == keys)  # On a square the two alignments agree.
-
-    # A token-major result is the cheapest to ask for. With one head, or one query, it is head-major too.
-    merged = None
-    if order == HEAD_MAJOR and surely((queries == 1) | (heads == 1)):
-        order = TOKEN_MAJOR
-    elif order == HEAD_MAJOR and mask is None and surely(heads == key_heads):
-        merged = sdpa_shapes.with_heads_in_the_batch(q, k, v)
-        order = HEAD_MAJOR if merged is None else TOKEN_MAJOR
+    if needs_gradients and mask is not None:
+        mask = sdpa_backends.mask_to_save(mask, like_math)
 
     def finish(out: torch.Tensor) -> torch.Tensor:
-        out = out.view(*shape) if merged else out.transpose(1, 2) if fusable else out.transpose(1, 2).view(*shape)
-        if like_math:  # The caller may overwrite it, and our backward pass reads it.
-            return out.clone()
-        return sdpa_backends.as_no_view(out) if needs_gradients else out.detach()
+        if leading is not None:
+            out = out.view(*leading, *out.shape[2:])
+        return out.clone() if like_math else sdpa_backends.as_no_view(out)  # Our backward pass reads the original.
 
-    def reorder_and_finish(out: torch.Tensor) -> torch.Tensor:
-        return finish(out if order == TOKEN_MAJOR else new_out(out, out, order).copy_(out))
-
-    # In quotes, since torch 2.7 cannot trace the making of a union.
-    def run_kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: "torch.Tensor | None") -> torch.Tensor:
-        if needs_gradients and mask is not None:
-            mask = sdpa_backends.mask_to_save(backend, mask)
-        is_small = (
-            mask is None and not needs_gradients and surely(batch * heads * queries * value_head_size < _CHEAP_TO_COPY)
-        )
-        if (order == TOKEN_MAJOR or is_small) and not (top_left or like_math):
-            return reorder_and_finish(flash_attn_func(q, k, v, dropout_p, scale, causal, attn_mask=mask))
-        checks.check_qkv(q, k, v)
-        scoring = Scoring(*checks.scoring(q, k, batch, scale, causal, (-1, -1), 0.0, None, mask))
-        extras = Extras(*dropout.draw(q, dropout_p), top_left=top_left, out_order=order)
-        function = sdpa_backends.TwiceDifferentiable if like_math else None
-        return finish(ops.attend((q, k, v), scoring, extras, needs_gradients, False, function)[0])
-
-    q, k, v = merged or (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     return routing.attend(
         q,
         k,
         v,
-        attn_mask=mask,
-        scale=scale,
-        causal=causal,
-        dropout_p=dropout_p,
+        Options(
+            scale,
+            top_left or bottom_right,
+            attn_mask=mask,
+            dropout_p=dropout_p,
+            top_left=top_left,
+            axes=HEADS_FIRST,
+            out_axes=HEADS_FIRST,
+            out_order=order,
+        ),
         fallback=fallback,
         fallback_is_sdpa=not like_math,
         fallback_is_fused=fusable,
-        run_kernel=run_kernel,
-        finish=reorder_and_finish,
+        finish=finish,
+        function=sdpa_backends.TwiceDifferentiable if like_math else None,
+        is_prepared=True,
     )
 
 
@@ -186,7 +188,7 @@ def patch_sdpa() -> patch.Patch:
     """
     functional: Any = torch.nn.functional
     # TorchScript cannot compile our function, so a scripted model keeps PyTorch's.
-    torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+    private.register_for_torchscript(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     # torch makes this list once. Made under the patch, it would hide SDPA from function modes in compiled code.
     torch.overrides.get_overridable_functions()
     with patch.lock:

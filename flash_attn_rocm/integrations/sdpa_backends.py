@@ -13,10 +13,16 @@ import operator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from flash_attn_rocm._native.layout import CHANNEL_STEP, HEAD_MAJOR, ORDERS, TOKEN_MAJOR
-from flash_attn_rocm._passes import ops, top_left
+from flash_attn_rocm import _manifest as manifest
+from flash_attn_rocm._manifest import GPU_HEAD_SIZE_STEP
+from flash_attn_rocm._native import layout
+from flash_attn_rocm._native.extension import RefusedError
+from flash_attn_rocm._native.layout import HEAD_MAJOR, LIKE_QUERY, ORDERS, TOKEN_MAJOR
+from flash_attn_rocm._native.options import Options, needs
+from flash_attn_rocm._native.passes import Choice, MaskFacts, Sizes, Use
+from flash_attn_rocm._passes import autograd, dropout
+from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import run_while_tracing, surely
 from flash_attn_rocm.integrations import routing, torch_backends
 
@@ -41,18 +47,51 @@ def predict(
         if mask is not None and mask.ndim > 0 and surely(mask.stride(-1) != 1):
             return MATH
         head_size, value_head_size = operator.index(head_size), operator.index(value_head_size)
-    elif dropout_p != 0 or surely(head_size != value_head_size) or (mask is not None and mask.ndim not in (2, 4)):
+    elif dropout_p != 0 or _is_beyond_the_cpus_flash(head_size, value_head_size, None if mask is None else mask.ndim):
         return MATH
     else:
-        head_size = value_head_size = CHANNEL_STEP  # Any will do, and a tracer's stays free.
+        head_size = value_head_size = GPU_HEAD_SIZE_STEP  # Any will do, and a tracer's stays free.
     grouped, oblong = not surely(heads == key_heads), is_causal and not surely(queries == keys)
     kind = (query.dtype, head_size, value_head_size, mask is not None, is_causal, grouped, needs_gradients)
     return _ask(query.device, oblong, *kind)
 
 
+def _is_beyond_the_cpus_flash(head_size: int, value_head_size: int, mask_axes: int | None) -> bool:
+    return surely(head_size != value_head_size) or mask_axes not in (None, 2, 4)
+
+
+def choose(use: Use, sizes: Sizes, mask: MaskFacts) -> Choice:
+    """routing.choose with `predict` and `result_order`, for a call that the marshaller has taken as it is."""
+    _, heads, key_heads, queries, _, keys = sizes
+    order = _order_for(use, heads != key_heads, queries != keys, mask[0], mask[3], torch_backends.enabled_backends())
+    if order is None:
+        raise RefusedError
+    return routing.choose(use, sizes, mask, order)
+
+
+@functools.lru_cache(1024)
+def _order_for(
+    use: Use, grouped: bool, oblong: bool, mask_axes: int, key_stride: int, enabled: tuple[bool, ...]
+) -> int | None:
+    """Return None for a call that needs more of the math back end's ways than its layout."""
+    _, index, dtype, head_size, value_head_size, needed, training = use
+    masked, causal = (bool(needed & manifest.features(names)) for names in ("key_mask row_mask", "causal"))
+    if (masked and key_stride != 1) or min(head_size, value_head_size) == 1:  # Their true strides are not known.
+        return None
+    backend = MATH
+    if index >= 0 or not _is_beyond_the_cpus_flash(head_size, value_head_size, mask_axes if masked else None):
+        kind = (dtype, head_size, value_head_size, masked, causal, grouped, bool(training))
+        backend = _answer(
+            torch.device("cuda", index) if index >= 0 else torch.device("cpu"), causal and oblong, kind, enabled
+        )
+    if backend == MATH:
+        return None if training else HEAD_MAJOR
+    return TOKEN_MAJOR if backend == "efficient" else LIKE_QUERY
+
+
 @run_while_tracing
 def _ask(device: torch.device, oblong: bool, *kind: Any) -> str:
-    return _answer(device, oblong, kind, torch_backends._enabled_backends())
+    return _answer(device, oblong, kind, torch_backends.enabled_backends())
 
 
 @functools.cache
@@ -60,7 +99,7 @@ def _answer(device: torch.device, oblong: bool, fields: tuple[Any, ...], _enable
     kind = torch_backends.Kind(*fields)
     if not kind.dtype.is_floating_point:
         return MATH
-    with _disable_current_modes():
+    with private.without_dispatch_modes():
         q, k, v, mask = torch_backends._stand_ins(torch.empty, device, kind)
         q = q[:, :, : q.shape[2] // 2] if oblong else q
         q, k, v = (x.requires_grad_(kind.needs_gradients).transpose(1, 2) for x in (q, k, v))
@@ -71,7 +110,9 @@ def result_order(backend: str, query: torch.Tensor) -> int:
     """Return the index in ORDERS of the result's layout."""
     if backend == "efficient":
         return TOKEN_MAJOR
-    if backend == MATH or (query.is_cuda and surely(query.shape[3] % CHANNEL_STEP != 0)):  # flash pads such a query.
+    if backend == MATH or (
+        query.is_cuda and surely(query.shape[3] % GPU_HEAD_SIZE_STEP != 0)
+    ):  # flash pads such a query.
         return HEAD_MAJOR
     batch_stride, head_stride, token_stride, _ = query.stride()
     if surely((batch_stride > head_stride) & (head_stride > token_stride) & (token_stride > 0)):
@@ -89,10 +130,10 @@ def result_order(backend: str, query: torch.Tensor) -> int:
     return ORDERS.index((axes[0][0], axes[1][0], axes[2][0]))
 
 
-def mask_to_save(backend: str, mask: torch.Tensor) -> torch.Tensor:
-    """Return a copy if the caller is free to refill the mask before the backward pass. It broadcasts to the mask."""
-    is_read_in_place = backend != "efficient" or mask.ndim == 0 or surely(mask.shape[-1] % _MASK_ALIGNMENT == 0)
-    if backend != MATH and mask.is_floating_point() and is_read_in_place:
+def mask_to_save(mask: torch.Tensor, like_math: bool) -> torch.Tensor:
+    """Return a copy if the caller may refill the mask before the backward pass. It broadcasts to the mask."""
+    is_read_in_place = not mask.is_cuda or mask.ndim == 0 or surely(mask.shape[-1] % _MASK_ALIGNMENT == 0)
+    if not like_math and mask.is_floating_point() and is_read_in_place:
         return mask
     for axis, (size, step) in enumerate(zip(mask.shape, mask.stride(), strict=True)):
         if surely((step == 0) & (size > 1)):
@@ -112,36 +153,41 @@ class _NoView(torch.autograd.Function):
 
 def as_no_view(out: torch.Tensor) -> torch.Tensor:
     """No back end's result is a view, and autograd limits what may be done to one in place."""
-    return out if torch.compiler.is_compiling() else _NoView.apply(out)  # type: ignore[no-untyped-call]
+    if torch.compiler.is_compiling() or not private.is_view(out):
+        return out
+    return _NoView.apply(out) if out.requires_grad else out.detach()  # type: ignore[no-untyped-call]
 
 
-class TwiceDifferentiable(ops._Attention):
+class TwiceDifferentiable(autograd.Attention):
     """Under create_graph, PyTorch's operators compute the gradients, so that they can be differentiated."""
 
     @staticmethod
-    def backward(ctx: Any, out_gradient: torch.Tensor | None, *others: Any) -> tuple[torch.Tensor | None, ...]:
-        if out_gradient is None or not torch.is_grad_enabled():
-            return ops._Attention.backward(ctx, out_gradient, *others)
+    def backward(ctx: Any, *result_gradients: Any) -> tuple[torch.Tensor | None, ...]:
+        if result_gradients[0] is None or not torch.is_grad_enabled():
+            return autograd.Attention.backward(ctx, *result_gradients)
         routing.count_fallback("gradients", "a backward pass with create_graph may lead to second derivatives")
-        (q, k, v, *_), options = ops.saved(ctx)
-        wanted = [x for x in (q, k, v) if x.requires_grad]
-        found = iter(
-            torch.autograd.grad(_attend_by_operators(q, k, v, options), wanted, out_gradient, create_graph=True)
+        (q, k, v), _, options = autograd.saved(ctx)
+        out = layout.in_axes(
+            _attend_by_operators(*layout.all_tokens_first(q, k, v, options), options), options.out_axes
         )
-        return *(next(found) if x.requires_grad else None for x in (q, k, v)), *[None] * (1 + len(options))
+        wanted = [x for x in (q, k, v) if x.requires_grad]
+        found = iter(torch.autograd.grad(out, wanted, result_gradients[0], create_graph=True))
+        return *(next(found) if x.requires_grad else None for x in (q, k, v)), *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-def _attend_by_operators(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: list[Any]) -> torch.Tensor:
-    scoring, extras = ops.group(q, options)
-    (_, queries, heads, _), (_, keys, key_heads, _) = q.shape, k.shape
+def _attend_by_operators(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options) -> torch.Tensor:
+    if lacking := needs(options) & ~manifest.PATHS["sdpa"]:
+        raise NotImplementedError(f"flash_attn_rocm has no second derivatives with {manifest.names_of(lacking)}")
+    (_, queries, heads, head_size), (_, keys, key_heads, _) = q.shape, k.shape
     all_k, all_v = (x.float().repeat_interleave(heads // key_heads, 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), all_k) * scoring.softmax_scale
-    mask = scoring.attn_mask
-    if scoring.causal:
-        mask = q.new_ones(queries, keys, dtype=torch.bool).tril(0 if extras.top_left else keys - queries)
+    scale = head_size**-0.5 if options.softmax_scale is None else options.softmax_scale
+    scores, mask = torch.einsum("bqhd,bkhd->bhqk", q.float(), all_k) * scale, options.attn_mask
+    if options.causal:
+        mask = q.new_ones(queries, keys, dtype=torch.bool).tril(0 if options.top_left else keys - queries)
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else torch.where(mask, scores, -torch.inf)
-    weights = torch._safe_softmax(scores, -1)
-    if extras.dropout_seed is not None:
-        weights = weights * top_left.kept_by_dropout(q, k, scoring, extras) / (1 - extras.dropout_p)
+    sees_nothing = (scores == -torch.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+    if options.dropout_seed is not None:
+        weights = weights * dropout.kept(q, k, options) / (1 - options.dropout_p)
     return torch.einsum("bhqk,bkhd->bqhd", weights, all_v).to(q.dtype)

@@ -75,16 +75,3 @@ def as_four_dimensions(
             x[:, :, None].expand(-1, -1, heads // torch.sym_max(x.shape[1], 1), -1, -1).flatten(1, 2) for x in (k, v)
         )
     return q, k, v, None if mask is None else merge_batch(mask)
-
-
-def with_heads_in_the_batch(*tensors: torch.Tensor) -> list[torch.Tensor] | None:
-    """View each as [batch * heads, tokens, 1, head_size], if its strides allow that and no tracer would be bound."""
-    if torch.compiler.is_compiling():
-        return None
-    views = []
-    for x in tensors:
-        (batch, heads, tokens, size), (batch_stride, head_stride, _, _) = x.shape, x.stride()
-        if not surely((batch == 1) | (batch_stride == heads * head_stride)):
-            return None
-        views.append(x.view(batch * heads, tokens, 1, size))
-    return views

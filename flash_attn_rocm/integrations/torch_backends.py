@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
 
+from flash_attn_rocm import _manifest as manifest
+from flash_attn_rocm._machine import gpus
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import self_check
+from flash_attn_rocm._torch import private
 
-torch_sdpa = torch._C._nn.scaled_dot_product_attention  # Out of reach of patch_sdpa().
+torch_sdpa: Callable[..., torch.Tensor] = private.torch_sdpa
 
-_CDNA = ("gfx90a", "gfx942", "gfx950")
 _TOKENS = 16
 _FUSED = {
     SDPBackend.FLASH_ATTENTION.value: "flash",
@@ -39,17 +40,13 @@ class Kind(NamedTuple):
 _launches: dict[tuple[int, Kind], bool] = {}
 
 
-def _enabled_backends() -> tuple[bool, ...]:
-    return (
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        torch._C._get_cudnn_sdp_enabled(),
-    )
+def enabled_backends() -> tuple[bool, ...]:
+    return private.is_flash_enabled(), private.is_efficient_enabled(), private.is_cudnn_enabled()
 
 
 def only_math_is_enabled() -> bool:
     """As under `sdpa_kernel(SDPBackend.MATH)`."""
-    return not any(_enabled_backends())
+    return not any(enabled_backends())
 
 
 def attend(
@@ -73,7 +70,7 @@ def fused_backend(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            return _FUSED.get(torch._fused_sdp_choice(q, k, v, mask, is_causal=causal, enable_gqa=grouped))
+            return _FUSED.get(private.choose_sdpa_backend(q, k, v, mask, is_causal=causal, enable_gqa=grouped))
         except RuntimeError:  # The math back end is off too.
             return None
 
@@ -91,12 +88,12 @@ def _sdpa_arguments(
 
 def backend_for(index: int, kind: Kind) -> str | None:
     """fused_backend for a kind of call. It depends on `sdpa_kernel`, and on variables that torch reads once."""
-    return _backend_for(index, kind, _enabled_backends())
+    return _backend_for(index, kind, enabled_backends())
 
 
 @functools.cache
 def _backend_for(index: int, kind: Kind, _enabled: tuple[bool, ...]) -> str | None:
-    with _disable_current_modes():
+    with private.without_dispatch_modes():
         q, k, v, mask = _stand_ins(torch.empty, torch.device("cuda", index), kind)
         q, k, v = (x.requires_grad_(kind.needs_gradients).transpose(1, 2) for x in (q, k, v))
         return fused_backend(q, k, v, mask, kind.causal)
@@ -113,15 +110,20 @@ def _stand_ins(
     return q, k, v, new(1, 1, _TOKENS, _TOKENS, dtype=kind.dtype, device=device) if kind.masked else None
 
 
+@functools.cache
+def is_cdna(index: int) -> bool:
+    return gpus.describe(index).target in manifest.FAMILIES["cdna"].targets
+
+
 def is_ahead(index: int, kind: Kind) -> bool:
     """Whether GPU `index` is a CDNA one on which AMD's tuned kernels, inside SDPA, launch such a call."""
     if (index, kind) not in _launches:
-        if not (torch.version.hip and torch.cuda.get_device_properties(index).gcnArchName.startswith(_CDNA)):
+        if not is_cdna(index):
             _launches[index, kind] = False
         elif self_check.is_capturing(index):  # A launch would become part of the graph.
             return False
         else:
-            with _disable_current_modes(), warnings.catch_warnings():
+            with private.without_dispatch_modes(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # SDPA explains each refusal at length.
                 _launches[index, kind] = fused_kernel_launches(torch.device("cuda", index), kind)
     return _launches[index, kind]

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
+from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._functions.attention import flash_attn_varlen_func
+from flash_attn_rocm._native.options import DEFAULTS, HEADS_FIRST, Options
 from flash_attn_rocm._passes import availability
+from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import run_while_tracing
 from flash_attn_rocm.integrations import routing
 from flash_attn_rocm.integrations import transformers_packing as packing
@@ -68,7 +71,7 @@ def _mask(**arguments: Any) -> torch.Tensor | None:
     # No mask must mean causal from the bottom right. SDPA's top left would also cover a static cache's unused keys.
     if style != "sdpa" or (queries != 1 and queries != arguments["kv_length"]):
         arguments["allow_is_causal_skip"] = False
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and private.can_make_subclasses:
         may_skip = arguments.get("allow_is_causal_skip", True) or arguments.get("allow_is_bidirectional_skip")
         if not may_skip or queries >= (arguments.get("local_size") or queries + 1):
             band = recognise(arguments, queries, torch.bool if style == "sdpa" else arguments["dtype"])
@@ -109,11 +112,11 @@ def _attention(
         whole = None if whole is None else packing.additive(whole, query.dtype)
         return _eager_function(module)(module, query, key, value, whole, **options)
 
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    scoring = {"dropout_p": options.get("dropout", 0.0), "softcap": softcap}
+    scale, dropout_p = options.get("scaling"), options.get("dropout", 0.0)
     if examples is not None:
         if mask is None and bias is None and not needs_eager and packing.is_readable(examples.of_keys):
-            out = _attend_packed(q, k, v, examples, window, softmax_scale=options.get("scaling"), **scoring)
+            q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+            out = _attend_varlen(q, k, v, examples, window, softmax_scale=scale, dropout_p=dropout_p, softcap=softcap)
             if out is not None:
                 return out, None
         mask, window = packing.restrict(mask, examples.visible(window)), packing.EVERYTHING
@@ -121,18 +124,18 @@ def _attention(
     if needs_eager:
         routing.count_fallback("model", "sinks, head_mask and output_attentions need the model's eager attention")
         return fallback()
+    # `fallback` needs the mask as it is.
+    biased = mask if bias is None else bias if mask is None else bias + packing.additive(mask, query.dtype)
+    sides = (window[0], window[1] or -1)
     return routing.attend(  # type: ignore[return-value]
-        q,
-        k,
-        v,
-        attn_mask=mask if bias is None else bias if mask is None else bias + packing.additive(mask, query.dtype),
-        scale=options.get("scaling"),
-        causal=window[1] == 0,
-        window_size=(window[0], window[1] or -1),
+        query,
+        key,
+        value,
+        Options(scale, window[1] == 0, sides, softcap, None, biased, dropout_p, axes=HEADS_FIRST),
         fallback=fallback,
+        fallback_supports=manifest.PATHS["transformers"],
         fallback_is_sdpa=sdpa_would_do,
         finish=lambda out: (out, None),
-        **scoring,
     )
 
 
@@ -163,7 +166,7 @@ def _what_is_visible(
     return mask, packing.CAUSAL if causal and queries > 1 and needs_causality else packing.EVERYTHING, examples
 
 
-def _attend_packed(
+def _attend_varlen(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -172,11 +175,11 @@ def _attend_packed(
     **options: Any,
 ) -> torch.Tensor | None:
     """Return None for a call that routing.attend will hand to PyTorch, and count."""
-    if routing._refuse_tensors((q, k, v)):
+    if routing.refuse_tensors((q, k, v)):
         return None
     q, k, v = map(routing._autocast, (q, k, v))
     needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    if routing._refuse_sizes(q, k, v) or routing._refuse_gradients(q, v, None, needs_gradients):
+    if routing.refuse_sizes(q, k, v) or routing.refuse_gradients(q, v, DEFAULTS, needs_gradients):
         return None
     if q.is_cuda and availability.gpu_problem(q.device.index, q.dtype, q.shape[3], v.shape[3]):
         return None

@@ -7,8 +7,8 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from flash_attn_rocm._torch import private
 from flash_attn_rocm.integrations import transformers_packing as packing
 
 _MASKING = "transformers.masking_utils"
@@ -25,11 +25,11 @@ class Band(torch.Tensor):
     window: packing.Window
     built: torch.Tensor | None  # Once it exists, it is the mask: a model may have written to it.
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
 
     def __new__(cls, starts: torch.Tensor, window: packing.Window, dtype: torch.dtype) -> "Band":
         batch, tokens = starts.shape
-        band = torch.Tensor._make_wrapper_subclass(cls, (batch, 1, tokens, tokens), dtype=dtype, device=starts.device)
+        band: Band = private.make_wrapper(cls, (batch, 1, tokens, tokens), dtype=dtype, device=starts.device)
         band.starts, band.window, band.built = starts, window, None
         return band
 
@@ -43,7 +43,7 @@ class Band(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default and args[0].built is None:  # As activation checkpointing does.
             return Band(args[0].starts, args[0].window, args[0].dtype)
-        args, kwargs = tree_map_only(Band, Band.build, (args, kwargs or {}))
+        args, kwargs = private.map_only(Band, Band.build, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     # These two let a layer that is compiled on its own take the mask.

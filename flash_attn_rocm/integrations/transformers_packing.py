@@ -9,6 +9,8 @@ from typing import Any, TypeGuard
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from flash_attn_rocm._torch import private
+
 Window = tuple[int, int]  # As flash_attn_func's window_size.
 EVERYTHING, CAUSAL = (-1, -1), (-1, 0)
 
@@ -20,7 +22,7 @@ def is_readable(tensor: torch.Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or torch._C._are_functorch_transforms_active()
+        or private.is_transformed()
         or type(tensor) is not torch.Tensor
         or tensor.is_meta
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -9,6 +9,9 @@ from support.common import kernels_run, needs_gpu, on_each_device
 
 import flash_attn_rocm
 from flash_attn_rocm import flash_attn_func
+from flash_attn_rocm._native import passes
+from flash_attn_rocm._native.extension import RefusedError, native
+from flash_attn_rocm._native.options import NewTokens, Options
 from flash_attn_rocm.bert_padding import unpad_input
 
 
@@ -245,41 +248,73 @@ def test_a_negative_side_of_a_window_is_no_mistake_but_unlimited(name, side):
     assert torch.equal(call(name, window_size=(side, 0)), call(name, causal=True))
 
 
-PACKED = {"q": ones(1, 5, 4, 8), "k": ones(1, 7, 2, 8), "v": ones(1, 7, 2, 8), "query_offsets": int32(0, 2, 5)}
+VARLEN = {"q": ones(1, 5, 4, 8), "k": ones(1, 7, 2, 8), "v": ones(1, 7, 2, 8), "query_offsets": int32(0, 2, 5)}
+
+
+def call_the_marshaller(which, **changes):
+    """With checks of its own only. Every argument is sound but for the changes."""
+    given = valid_arguments() | dict.fromkeys(("out", "out_gradient", "q_gradient"), ones(2, 5, 4, 8))
+    given |= dict.fromkeys(("k_gradient", "v_gradient"), ones(2, 7, 2, 8)) | {"lse": torch.ones(2, 4, 5)}
+    given |= dict.fromkeys(("new_k", "new_v"), ones(2, 1, 2, 8)) | {"rotary_interleaved": False}
+    given |= ({"key_lengths": int32(1, 2)} if which == "append" else {}) | changes
+
+    def some(names):
+        return tuple(map(given.get, names.split() if isinstance(names, str) else names))
+
+    rest = {
+        "forward": [0],
+        "backward": [
+            *(0, some("out lse out_remainder lse_remainder"), *some("out_gradient lse_gradient")),
+            some("q_gradient k_gradient v_gradient"),
+        ],
+        "append": [some(NewTokens._fields)],
+    }
+    options = Options(**{name: given[name] for name in Options._fields if name in given})
+    return getattr(native, which)(*some("q k v"), options, passes.uncounted(), *rest[which])
 
 
 @pytest.mark.parametrize(
-    ("op", "name", "tensor", "others"),
+    ("which", "name", "tensor", "others"),
     [
         ("forward", "v", ones(2, 6, 2, 8), {}),
-        ("forward", "k", ones(1, 7, 2, 8), {}),
-        ("forward", "out", ones(2, 4, 4, 8), {}),
-        ("forward", "out", ones(2, 5, 4, 16)[..., ::2], {}),
-        ("forward", "lse", torch.ones(2, 5, 4).mT, {}),
+        ("forward", "k", ones(1, 7, 2, 8), {"v": ones(1, 7, 2, 8)}),
+        ("forward", "k", ones(3, 7, 2, 8), {"v": ones(3, 7, 2, 8)}),
+        ("forward", "q", ones(2, 5, 4, 16)[..., ::2], {}),
         ("forward", "alibi_slopes", torch.ones(1, 4), {}),
         ("forward", "attn_mask", torch.ones(2, 4, 5, 6), {}),
-        ("extended_forward", "lse_remainder", torch.ones(2, 4, 4), {}),
-        ("extended_forward", "out_remainder", ones(2, 4, 4, 8), {}),
-        ("extended_forward", "dropout_seed", int32(1, 2), {}),
-        ("extended_forward", "query_offsets", int32(0, 2, 5), {}),
-        ("extended_forward", "key_offsets", int32(0, 7), PACKED),
-        ("extended_forward", "alibi_slopes", torch.ones(1, 4), PACKED),
-        ("extended_forward", "key_lengths", int32(1), {}),
-        ("extended_forward", "block_table", int32([0]), {}),
+        ("forward", "attn_mask", torch.ones(1, 2, 4, 5, 7), {}),
+        ("forward", "attn_mask", torch.ones(7, device="meta")[:0], {}),
+        ("forward", "dropout_seed", int32(1, 2), {}),
+        ("forward", "query_offsets", int32(0, 2, 5), {}),
+        ("forward", "key_offsets", int32(0, 7), VARLEN),
+        ("forward", "alibi_slopes", torch.ones(1, 4), VARLEN),
+        ("forward", "key_lengths", int32(1), {}),
+        ("forward", "key_lengths", int32(1)[:0], {}),
+        ("forward", "block_table", int32([0]), {}),
+        ("forward", "block_table", int32([0], [0])[:, :0], {}),
+        ("backward", "out", ones(2, 4, 4, 8), {}),
+        ("backward", "out", ones(2, 5, 4, 16)[..., ::2], {}),
+        ("backward", "lse", torch.ones(2, 5, 4).mT, {}),
+        ("backward", "lse_remainder", torch.ones(2, 4, 4), {}),
+        ("backward", "out_remainder", ones(2, 4, 4, 8), {}),
         ("backward", "out_gradient", ones(2, 5, 4, 7), {}),
         ("backward", "k_gradient", ones(2, 5, 2, 8), {}),
         ("backward", "lse_gradient", ones(2, 4, 5), {}),
-        ("append", "new_v", ones(2, 1, 2, 8), {"appended_keys": 2}),
+        ("append", "new_v", ones(2, 2, 2, 8), {}),
         ("append", "rotary_sin", ones(6, 4), {"rotary_cos": ones(7, 4)}),
-        ("append", "rotated_q", ones(2, 4, 4, 8), {}),
+        ("append", "rotary_cos", ones(6, 4), {"rotary_sin": ones(6, 4)}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_raw_ops_are_memory_safe(op, name, tensor, others):
-    op = getattr(torch.ops.flash_attn_rocm, f"{op}_out").default
-    blanks = {"Tensor": torch.empty(0), "float": 0.0, "bool": False, "int": 0}
-    arguments = {argument.name: blanks[str(argument.type)] for argument in op._schema.arguments} | valid_arguments()
-    with pytest.raises(RuntimeError, match=f"{name} has the wrong shape"):
-        op(**arguments | others | {name: tensor})
-    with pytest.raises(RuntimeError, match=r"(out|new_k)\.data is .*non-null"):  # What is needed cannot be left out.
-        op(**arguments | ({"appended_keys": 1} if "new_k" in arguments else {}))
+def test_the_marshaller_is_memory_safe(which, name, tensor, others):
+    call_the_marshaller(which)
+    with pytest.raises(RefusedError, match=f"{name} has the wrong shape"):
+        call_the_marshaller(which, **others | {name: tensor})
+
+
+@pytest.mark.parametrize(
+    ("which", "name"), [("forward", "k"), ("backward", "out"), ("backward", "lse"), ("append", "new_v")]
+)
+def test_the_marshaller_lets_nothing_be_left_out(which, name):
+    with pytest.raises(RefusedError, match=f"^{name} "):
+        call_the_marshaller(which, **{name: None})

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_rocm
 from flash_attn_rocm import flash_attn_func
-from flash_attn_rocm._native.options import Extras, Scoring
+from flash_attn_rocm._native.options import Options
 from flash_attn_rocm._selection.loop import shared_loop
 
 ALL_OPTIONS = Case(
@@ -142,7 +142,7 @@ def test_aligned_views_are_not_copied(device, layout):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         flash_attn_func(*tensors)
     ops = {event.key for event in profile.key_averages()}
-    assert "flash_attn_rocm::forward_out" in ops
+    assert "flash_attn_rocm::forward" in ops
     assert not ops & {"aten::copy_", "aten::clone"}
 
 
@@ -174,16 +174,9 @@ def test_threads_share_the_function(device):
 @pytest.mark.parametrize("case", [ALL_OPTIONS, DECODE, Case("odd", 9, 0, 59, layout="bhnd")], ids=str)
 def test_opcheck(device, case):
     tensors, options = case.inputs(torch.float16, device)
-    scoring = Scoring(options.get("alibi_slopes"), options.get("attn_mask"), 0.1, case.softcap, case.causal, -1, -1)
-    arguments = (*tensors, False, *scoring, *Extras())
+    biases = {name: options.get(name) for name in ("alibi_slopes", "attn_mask")}
+    arguments = (*tensors, False, *Options(0.1, case.causal, softcap=case.softcap, **biases))
     assert set(torch.library.opcheck(torch.ops.flash_attn_rocm.forward, arguments).values()) == {"SUCCESS"}
-
-
-def test_opcheck_of_the_c_op():
-    (q, k, v), _ = PREFILL.inputs(torch.float16)
-    outputs = (torch.zeros_like(q), torch.zeros(1, 2, 150), torch.empty(0))
-    arguments = (q, k, v, torch.empty(0), torch.empty(0), 0.1, 0.0, False, -1, -1, *outputs, 0, 0, 1, False)
-    assert set(torch.library.opcheck(torch.ops.flash_attn_rocm.forward_out, arguments).values()) == {"SUCCESS"}
 
 
 @on_each_device

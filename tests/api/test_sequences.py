@@ -11,7 +11,7 @@ from support.rules import Expected
 from support.sequence_cases import FAULTS, CacheCase, PackedCase, differentiable
 
 from flash_attn_rocm import flash_attn_varlen_func, flash_attn_with_kvcache
-from flash_attn_rocm._native.options import Extras, Scoring
+from flash_attn_rocm._native.options import Options
 
 PACKED = PackedCase("documents", (50, 0, 23), (70, 9, 23), 40, heads=2, causal=True)
 STEP = CacheCase("step", 1, (200, 0, 63), heads=4, key_heads=2, appended=1, rotary_size=32)
@@ -151,7 +151,7 @@ def test_decoding_in_a_graph():
 def test_a_cache_is_never_copied(device, case):
     tensors, options = case.inputs(torch.float16, device)
     ops = count_ops(lambda: flash_attn_with_kvcache(*tensors, **options))
-    assert ops["flash_attn_rocm::append_out"] == ops["flash_attn_rocm::extended_forward_out"] == 1
+    assert ops["flash_attn_rocm::append"] == ops["flash_attn_rocm::forward"] == 1
     assert not {"aten::item", "aten::copy_", "aten::clone"} & set(ops)
 
 
@@ -191,8 +191,8 @@ def test_a_compiled_append(device, backend, dynamic):
 def test_opcheck_of_the_append(device):
     (q, *caches), options = PAGED.inputs(torch.float16, device)
     new = [options[name] for name in ("k", "v", "rotary_cos", "rotary_sin", "rotary_interleaved")]
-    extras = Extras(key_lengths=options["cache_seqlens"], block_table=options["block_table"], appended_keys=1)
-    arguments = (q, *(x.nan_to_num() for x in caches), *new, *Scoring(None, None, 0.1, 0.0, True, -1, -1), *extras)
+    rest = Options(0.1, True, key_lengths=options["cache_seqlens"], block_table=options["block_table"], appended_keys=1)
+    arguments = (q, *(x.nan_to_num() for x in caches), *new, *rest)
     assert set(torch.library.opcheck(torch.ops.flash_attn_rocm.append, arguments).values()) == {"SUCCESS"}
 
 

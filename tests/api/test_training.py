@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import flash_attn_rocm
 from flash_attn_rocm import flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func
-from flash_attn_rocm._native.options import Extras, Scoring
+from flash_attn_rocm._native.options import NO_BATCH, Options
 from flash_attn_rocm.flash_attn_interface import _wrapped_flash_attn_backward, _wrapped_flash_attn_forward
 
 OPTIONS = {"causal": True, "softcap": 9.0, "alibi": "shared", "window_size": (30, 0), "softmax_scale": 0.2}
@@ -75,7 +75,7 @@ def test_a_packed_gradient_is_written_in_place(device, case, packing):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         torch.autograd.grad(function(*stacked, **options), stacked, out_gradient)
     ops = {event.key for event in profile.key_averages()}
-    assert "flash_attn_rocm::backward_out" in ops
+    assert "flash_attn_rocm::backward" in ops
     assert not ops & {"aten::copy_", "aten::clone", "aten::cat", "aten::stack", "aten::zero_", "aten::add"}
 
 
@@ -230,12 +230,13 @@ def test_compile_with_gradients_and_without_graph_breaks(device, backend, dynami
 def test_opcheck(device, form):
     if form == "masked":
         tensors, options = MASKED.inputs(torch.float16, device)
-        inputs, extras = leaves(tensors), Extras(0.1, torch.tensor([3, 4], device=device))
+        inputs, seed = leaves(tensors), torch.tensor([3, 4], device=device)
+        rest = Options(None, True, (-1, -1), 0.0, options.get("alibi_slopes"), options.get("attn_mask"), 0.1, seed)
     else:
         tensors, options = PACKED.inputs(torch.float16, device)
-        inputs = (torch.stack(tensors, 1)[None].requires_grad_(), None, None)
-        extras = Extras(0.0, None, options["cu_seqlens_q"], options["cu_seqlens_k"], 50, 50)
-    rest = (*Scoring(options.get("alibi_slopes"), options.get("attn_mask"), 0.1, 0.0, True, -1, -1), *extras)
+        inputs = (torch.stack(tensors, 1).requires_grad_(), None, None)
+        offsets = {"query_offsets": options["cu_seqlens_q"], "key_offsets": options["cu_seqlens_k"]}
+        rest = Options(0.1, True, **offsets, most_queries=50, most_keys=50, axes=NO_BATCH, out_axes=NO_BATCH)
     ops, arguments = torch.ops.flash_attn_rocm, (*inputs, True, *rest)
     assert set(torch.library.opcheck(ops.forward, arguments).values()) == {"SUCCESS"}
 

@@ -14,13 +14,11 @@ for dtype, tolerance in ((torch.float32, 2e-5), (torch.float16, 2e-3), (torch.bf
     assert (out - expected).abs().max() < tolerance, dtype
 assert sum(flash_attn_rocm.kernel_calls().values()) == 3
 
-# libtorch throws this one through the module's C frames, so it needs the unwind tables.
-op = torch.ops.flash_attn_rocm.forward_out.default
-blanks = {"Tensor": torch.empty(0), "float": 0.0, "bool": False, "int": 0}
+# This one comes from C, where the lengths are read.
 try:
-    op(*(blanks[str(argument.type)] for argument in op._schema.arguments))
+    flash_attn_rocm.flash_attn_with_kvcache(q, k, v, cache_seqlens=torch.tensor([1, 151], dtype=torch.int32))
 except RuntimeError as error:
     refusal = str(error)
-assert "4 dimensions" in refusal
+assert "151" in refusal
 
 print(torch.__version__, flash_attn_rocm.__file__)

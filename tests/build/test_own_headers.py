@@ -19,7 +19,7 @@ FIELDS = {
     "PyModuleDef": ("m_base.m_init", "m_base.m_index", "m_base.m_copy", "m_name", "m_doc", "m_size", "m_methods"),
 }
 FACTS = [
-    *("METH_VARARGS", "METH_NOARGS", "PYTHON_ABI_VERSION", "sizeof(Py_ssize_t)"),
+    *("METH_VARARGS", "METH_NOARGS", "METH_O", "Py_EQ", "PYTHON_ABI_VERSION", "sizeof(Py_ssize_t)"),
     *(f"sizeof({name})" for name in FIELDS),
     *(f"offsetof({name}, {field})" for name, fields in FIELDS.items() for field in fields),
 ]

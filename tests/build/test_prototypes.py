@@ -54,23 +54,17 @@ def without_comments(path):
 
 
 def test_libtorch():
-    """Only the declarations are taken: the rest of torch's headers needs a C++ library."""
-    include = PACKAGES / "torch" / "include" / "torch" / "csrc"
-    theirs = "".join(
-        map(Path.read_text, [*include.glob("inductor/aoti_torch/c/*.h"), *include.glob("stable/c/shim.h")])
-    )
-    source = '#include "python/torch_shim.h"\n#define AOTI_TORCH_EXPORT\n'
-    source += "struct AtenTensorOpaque; struct TorchLibraryOpaque;"
-    for alias in ("AOTITorchError", "StableIValue", "AtenTensorHandle", "TorchLibraryHandle", "ParallelFunc"):
-        declaration = re.search(rf"using {alias} =[^;]*;|typedef [^;]*\(\*{alias}\)[^;]*;", theirs)
-        source += declaration[0] if declaration else ""
-    fields = re.findall(r"^  \w+ \(\*(\w+)\)", without_comments(ROOT / "csrc/python/torch_shim.h"), re.MULTILINE)
-    assert len(fields) > 20
-    for field in fields:
-        declaration = re.search(rf"AOTI_TORCH_EXPORT\s+\w+\s+((?:aoti_)?torch_{field})\([^;]*;", theirs)
-        if declaration or field != "parallel_for":  # It is newer than the oldest torch that we run on.
-            source += f"{declaration[0]}\nALIKE(torch_shim::{field}, {declaration[1]})\n"
-    compile_checks(source, f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'csrc/include'}", "-ffreestanding")
+    """The one function of its C shim that the module calls."""
+    shim = PACKAGES / "torch/include/torch/csrc/stable/c/shim.h"
+    theirs = shim.read_text() if shim.exists() else ""
+    if "torch_parallel_for" not in theirs:
+        pytest.skip("it is newer than this torch")
+    ours = re.search(r"static \w+ \(\*torch_parallel_for\)[^;]*;", without_comments(ROOT / "csrc/python/devices.c"))[0]
+    source = '#include "flash_attn_rocm.h"\nusing AOTITorchError = int32_t;\n#define AOTI_TORCH_EXPORT\n'
+    source += re.search(r"typedef [^;]*\(\*ParallelFunc\)[^;]*;", theirs)[0]
+    source += re.search(r"AOTI_TORCH_EXPORT\s+\w+\s+torch_parallel_for\([^;]*;", theirs)[0]
+    source += f"\n{ours.replace('torch_parallel_for', 'ours')}\nALIKE(ours, torch_parallel_for)\n"
+    compile_checks(source, f"-I{ROOT / 'csrc/include'}", "-ffreestanding")
 
 
 def test_windows():

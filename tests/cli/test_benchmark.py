@@ -47,7 +47,8 @@ def test_the_report(run):
     assert report.count("- our kernels: cpu/") == len(TINY)
     assert len(re.findall(r"\| flash_attn_rocm +\| +[\d.]+ \| +[\d.]+ \|", report)) == len(TINY)
     assert re.search(rf"\| all forward .*\| +[\d.]+ \([\d.]+, {len(TINY)}\) \|", report)
-    assert re.search(r"Host time of one eager call: [\d.]+ us, which is [\d.]+ times SDPA's [\d.]+ us", report)
+    host_times = report.partition("### Host time of one eager call")[2].partition("###")[0]
+    assert len(re.findall(r"^\| \w[^|]*(\| +[\d.]+ ){3}\|$", host_times, re.MULTILINE)) == 8
     tables = [block.splitlines() for block in report.split("\n\n") if block.startswith("|")]
     assert len(tables) == len(TINY) + 1
     for lines in tables:

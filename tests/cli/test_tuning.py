@@ -24,7 +24,7 @@ def class_of(batch, queries, keys, heads, size, key_heads=None, mask=None, causa
     )
     mask = None if mask is None else torch.empty(mask, **options)
     v = k[..., : more.get("value_size")]
-    return classes.class_of(q, k, v, mask, causal, training, more.get("multiprocessors", RX_7900_XTX))
+    return classes.class_of_tensors(q, k, v, mask, causal, training, more.get("multiprocessors", RX_7900_XTX))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from flash_attn_rocm import flash_attn_func
 from flash_attn_rocm._manifest import SOURCES
 from flash_attn_rocm._native import devices
 from flash_attn_rocm._native.extension import native
-from flash_attn_rocm._passes import availability, backward, forward
+from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import loop, probes, self_check
 
 CASES = {case.name: case for case in cases.SMALL}
@@ -188,24 +188,25 @@ def test_the_variable_turns_the_guard_off(guarded, monkeypatch):
 
 @pytest.fixture
 def tilings(monkeypatch):
-    """A list that gets (way, tiling, whether it is a user's call) for each pass on a GPU."""
-    seen, direct_forward = [], native.direct_forward
+    """A list that gets (pass, tiling, whether it is a user's call) for each pass on a GPU."""
+    seen = []
 
-    def watch(module, name):
-        op = getattr(module, name)
+    def watch(name):
+        function = getattr(native, name)
 
-        def watched(*arguments):
-            tiling, _, _, uncounted = arguments[-4:]
-            if arguments[0].is_cuda:
-                seen.append((name, tiling, not uncounted))
-            op(*arguments)
+        def watched(q, k, v, options, choose, *rest):
+            def choose_and_note(use, *facts):
+                choice = choose(use, *facts)
+                if use[1] >= 0:
+                    seen.append((name, choice[0], not choice[3]))
+                return choice
 
-        monkeypatch.setattr(module, name, watched)
+            return function(q, k, v, options, choose_and_note, *rest)
 
-    watch(forward, "_forward_out")
-    watch(forward, "_extended_forward_out")
-    watch(backward, "_backward_out")
-    monkeypatch.setattr(native, "direct_forward", lambda *x: seen.append(("direct", x[2], True)) or direct_forward(*x))
+        monkeypatch.setattr(native, name, watched)
+
+    watch("forward")
+    watch("backward")
     return seen
 
 
@@ -220,20 +221,20 @@ def infer_with_a_mask(q, k, v):
 def train(q, k, v):
     out = flash_attn_func(q.requires_grad_(), k, v)
     with torch.no_grad():  # Autograd's engine wants a real GPU.
-        out.grad_fn.apply(out, None, None)
+        out.grad_fn.apply(out, None)
 
 
 def ask_if_it_works(q, *_):
-    availability._problems.clear()
+    availability.problems.clear()
     assert availability.gpu_problem(q.get_device(), q.dtype, 64, 64) is None
 
 
 @pytest.mark.parametrize(
     ("call", "ways"),
     [
-        (infer, ["direct"]),
-        (infer_with_a_mask, ["_forward_out"]),
-        (train, ["_extended_forward_out", "_backward_out"]),
+        (infer, ["forward"]),
+        (infer_with_a_mask, ["forward"]),
+        (train, ["forward", "backward"]),
         (ask_if_it_works, []),
     ],
 )

@@ -11,6 +11,7 @@ from support.routes import routed
 
 from flash_attn_rocm import is_available, scaled_dot_product_attention
 from flash_attn_rocm._native import devices
+from flash_attn_rocm._native.options import Options
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import self_check
 from flash_attn_rocm.integrations import routing, sdpa, torch_backends
@@ -42,7 +43,7 @@ def rocm(machine, monkeypatch):
     monkeypatch.setattr(torch_backends, "can_use_efficient_attention", lambda call: False)
     monkeypatch.setenv(self_check.VARIABLE, "0")
     monkeypatch.delenv("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", raising=False)
-    for cache in (availability._problems, torch_backends._launches, routing._counts, self_check.settled):
+    for cache in (availability.problems, torch_backends._launches, routing._counts, self_check.settled):
         cache.clear()
     machine.capturing.clear()
     return machine
@@ -75,10 +76,12 @@ def test_cdna_keeps_a_call_that_sdpa_takes_but_cannot_launch(monkeypatch):
     assert launch.call_count == 1
 
 
-@pytest.mark.parametrize("options", [{"fallback_is_sdpa": False}, {"softcap": 5.0}, {"window_size": (3, 0)}])
-def test_cdna_keeps_a_call_whose_fallback_would_not_be_fused(options):
+@pytest.mark.parametrize(
+    ("options", "is_sdpa"), [({}, False), ({"softcap": 5.0}, True), ({"window_size": (3, 0)}, True)]
+)
+def test_cdna_keeps_a_call_whose_fallback_would_not_be_fused(options, is_sdpa):
     x = torch.ones(1, 4, 2, 64, dtype=torch.float16).to(f"cuda:{CDNA}")
-    assert routing.attend(x, x, x, fallback=pytest.fail, **options).cpu().eq(1).all()
+    assert routing.attend(x, x, x, Options(**options), fallback=pytest.fail, fallback_is_sdpa=is_sdpa).cpu().eq(1).all()
 
 
 @pytest.mark.parametrize("key_shape", [(2, 20, 64), (1, 1, 2, 20, 64), (1, 1, 20, 64)], ids=str)
@@ -94,7 +97,7 @@ def test_cdna_keeps_a_call_that_sdpa_takes_only_without_gradients(monkeypatch):
     monkeypatch.setattr(torch_backends, "can_use_flash_attention", lambda call: not call.query.requires_grad)
     assert route(CDNA) == (set(), {"cdna": 1})
     x = torch.ones(1, 4, 2, 64, dtype=torch.float16).to(f"cuda:{CDNA}").requires_grad_()
-    assert routing.attend(x, x, x, fallback=pytest.fail).requires_grad
+    assert routing.attend(x, x, x, Options(), fallback=pytest.fail).requires_grad
 
 
 def test_a_capture_records_only_the_callers_launch(rocm):

@@ -24,6 +24,7 @@ from flash_attn_rocm._cli.doctor import probes, text
 from flash_attn_rocm._cli.tune import contest, run
 from flash_attn_rocm._machine import build_info
 from flash_attn_rocm._native import devices
+from flash_attn_rocm._native.options import Options
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import choices, classes, self_check, store
 from flash_attn_rocm._selection import probes as _probes
@@ -119,7 +120,7 @@ def world(machine, monkeypatch, tmp_path):
 
 def restart():
     """Forget all that a new process would not know."""
-    for cache in (availability._problems, torch_backends._launches, routing._counts, self_check.settled):
+    for cache in (availability.problems, torch_backends._launches, routing._counts, self_check.settled):
         cache.clear()
     for function in (choices.on_gpu, choices._stored, torch_backends._backend_for):
         function.cache_clear()
@@ -160,7 +161,11 @@ def tilings_run(function, *arguments, **options):
     return {re.search(r"/([a-z]+(_t\d)?)_", name)[1] for name in ran}
 
 
-def route(q, k, v, attend=routing.attend, **options):
+def attend_by_names(q, k, v, fallback, fallback_is_sdpa=True, **options):
+    return routing.attend(q, k, v, Options(**options), fallback=fallback, fallback_is_sdpa=fallback_is_sdpa)
+
+
+def route(q, k, v, attend=attend_by_names, **options):
     """Check an integration's result, and return the reasons for which it was handed over."""
     exact = torch_sdpa(*(x.cpu().transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
     with routed() as (ran, handed_over):
@@ -445,7 +450,9 @@ def test_compiled_code_follows_the_class_of_each_length(monkeypatch):
     plant(tiling=1)
     monkeypatch.setattr(torch_backends, "torch_sdpa", torch_sdpa)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    attend = torch.compile(lambda *x: routing.attend(*x, fallback=None), backend=backend, fullgraph=True, dynamic=True)
+    attend = torch.compile(
+        lambda *x: routing.attend(*x, Options(), fallback=None), backend=backend, fullgraph=True, dynamic=True
+    )
     assert attend(*tensors(100, 110, 2)) == attend(*tensors(120, 130, 2)) == "sdpa"
     assert tilings_run(attend, *tensors(heads=2)) == {"forward_t1"}
     assert routing.fallback_calls() == {"tuning": 1}

@@ -13,17 +13,16 @@ from support.common import kernels_run, needs_gpu
 import flash_attn_rocm
 from flash_attn_rocm import flash_attn_func
 from flash_attn_rocm._machine import build_info
-from flash_attn_rocm._passes.append import append
-from flash_attn_rocm._passes.backward import run_both_passes
-from flash_attn_rocm._passes.forward import forward
-from flash_attn_rocm._selection import self_check
+from flash_attn_rocm._native.options import DEFAULTS
+from flash_attn_rocm._native.passes import append, both, forward
+from flash_attn_rocm._selection import choices, self_check
 from flash_attn_rocm._selection.probes import PROBES, SUITES
 from flash_attn_rocm._selection.self_check import VARIABLE
 
 CPU = torch.device("cpu")
 USE = (0, torch.float16, 64, 64)
-KEY = (*USE, "forward")
-PASSES = {"sequences": forward, "paged": forward, "backward": run_both_passes, "append": append}
+KEY = (*USE, "forward", 0)
+PASSES = {"sequences": forward, "paged": forward, "backward": both, "append": append}
 CALL = cases.Case("call", 50, 70)
 
 
@@ -56,7 +55,7 @@ CORRUPTIONS = {
 
 def corrupted(probe, part, corrupt):
     def tested(q, k, *arguments, **options):
-        out, lse = forward(q, k, *arguments, **options)
+        out, lse = forward(q, k, *arguments, **options)[:2]
         if k.shape[1] != probe.keys:
             return out, lse
         return (corrupt(out), lse) if part == "output" else (out, corrupt(lse))
@@ -119,14 +118,10 @@ def test_each_corruption_of_each_kernel_is_caught(corruption, probe, size):
     assert str(caught.value).count("failed: ") == 1
 
 
-@pytest.mark.parametrize(
-    ("position", "neutral"),
-    [(3, None), (4, None), (6, 0.0), (7, False), (8, -1)],
-    ids=["alibi", "mask", "softcap", "causal", "window"],
-)
-def test_an_ignored_option_is_caught(position, neutral):
-    def tested(*arguments, **options):
-        return forward(*arguments[:position], neutral, *arguments[position + 1 :], **options)
+@pytest.mark.parametrize("name", ["alibi_slopes", "attn_mask", "softcap", "causal", "window_size"])
+def test_an_ignored_option_is_caught(name):
+    def tested(q, k, v, options, choose):
+        return forward(q, k, v, options._replace(**{name: getattr(DEFAULTS, name)}), choose)
 
     with pytest.raises(RuntimeError, match="failed: general"):
         self_check.check(tested, forward, CPU, torch.bfloat16, 64, 64)
@@ -146,13 +141,13 @@ def test_the_other_suites_pass_with_room_to_spare(suite, dtype, sizes, monkeypat
 @pytest.mark.parametrize("which", range(3), ids=["dq", "dk", "dv"])
 def test_each_corruption_of_each_gradient_is_caught(corruption, which):
     def tested(*arguments):
-        gradients = run_both_passes(*arguments)
+        gradients = both(*arguments)
         if gradients[which].shape[2] > 1 or "heads" not in corruption:
             gradients[which] = CORRUPTIONS[corruption][1](gradients[which])
         return gradients
 
     with pytest.raises(RuntimeError, match=f"failed: general backward, d{'qkv'[which]}: error ") as caught:
-        self_check.check(tested, run_both_passes, CPU, torch.bfloat16, 64, 64, "backward")
+        self_check.check(tested, both, CPU, torch.bfloat16, 64, 64, "backward")
     assert "failed: plain backward" in str(caught.value) or "heads" in corruption
 
 
@@ -186,7 +181,7 @@ def test_a_misread_array_is_caught(suite, field, spoil):
 
 def test_each_suite_is_settled_apart(stand_in):
     for suite in ("forward", "paged", "paged", "forward"):
-        self_check.guard(forward, *USE, suite=suite)
+        self_check.guard(*USE, suite=suite)
     assert stand_in.checks == 2
 
 
@@ -234,7 +229,7 @@ def test_the_report_holds_what_a_maintainer_needs(monkeypatch):
 
 def test_threads_that_arrive_together_share_one_check(stand_in):
     def arrive(_):
-        self_check.guard(forward, *USE)
+        self_check.guard(*USE)
         return KEY in self_check.settled
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
@@ -246,16 +241,16 @@ def test_a_failure_is_raised_every_time(stand_in):
     stand_in.forward = corrupted(PROBES[0], "output", torch.zeros_like)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"(?s)torch.float16, head sizes 64 and 64.*, limit 0.00391"):
-            self_check.guard(forward, *USE)
+            self_check.guard(*USE)
     assert not self_check.settled
 
 
 def test_a_capture_puts_the_check_off(stand_in):
     stand_in.capturing = True
-    self_check.guard(forward, *USE)
+    self_check.guard(*USE)
     assert (stand_in.checks, self_check.settled) == (0, set())
     stand_in.capturing = False
-    self_check.guard(forward, *USE)
+    self_check.guard(*USE)
     assert (stand_in.checks, self_check.settled) == (1, {KEY})
 
 
@@ -265,14 +260,14 @@ def test_a_capture_puts_the_check_off(stand_in):
 )
 def test_the_variable(value, runs, stand_in, monkeypatch):
     monkeypatch.setenv(VARIABLE, value)
-    self_check.guard(forward, *USE)
+    self_check.guard(*USE)
     assert (stand_in.checks, self_check.settled) == (runs, {KEY})
 
 
 def test_an_unknown_value_is_refused(stand_in, monkeypatch):
     monkeypatch.setenv(VARIABLE, "of")
     with pytest.raises(RuntimeError, match=f'{VARIABLE} is "of"; it must be one of 1, on, true, yes, 0, off'):
-        self_check.guard(forward, *USE)
+        self_check.guard(*USE)
     assert (stand_in.checks, self_check.settled) == (0, set())
 
 
@@ -286,7 +281,7 @@ def test_gpu_check_runs_once_and_is_not_counted(checks):
     with kernels_run() as ran:
         for dtype in (torch.float16, torch.float16, torch.bfloat16):
             flash_attn_func(*CALL.inputs(dtype, "cuda")[0])
-    assert checks == [(torch.device("cuda", 0), dtype, 64, 64, "forward") for dtype in cases.HALF_DTYPES]
+    assert checks == [(torch.device("cuda", 0), dtype, 64, 64, "forward", 0) for dtype in cases.HALF_DTYPES]
     assert sum(ran.values()) == 3
 
 
@@ -300,13 +295,13 @@ def test_gpu_checks_each_suite_at_its_own_first_use(checks):
                 torch_api.gradients(*arguments, *case.result_gradients(torch.float16, "cuda"))
             else:
                 torch_api.attention(*arguments)
-        return [suite for *_, suite in checks]
+        return [suite for *_, suite, _tiling in checks]
 
     assert new_suites(sequence_cases.CacheCase("paged", 1, (50,), page_size=16)) == ["paged"]
     assert new_suites(CALL) == ["forward"]
     assert new_suites(CALL, differentiate=True) == ["backward"]
     assert new_suites(sequence_cases.CacheCase("append", 1, (50,), appended=1)) == ["append", "sequences"]
-    assert {key[-1] for key in self_check.settled} == set(SUITES)
+    assert {key[-2] for key in self_check.settled} == set(SUITES)
 
 
 @needs_gpu
@@ -344,8 +339,8 @@ def test_gpu_mismatch_stops_the_call(monkeypatch):
 def test_gpu_check_reaches_the_kernels_that_calls_do(size, dtype, monkeypatch):
     monkeypatch.setenv(VARIABLE, "0")
 
-    def counted(*arguments, return_lse, uncounted):
-        return forward(*arguments, return_lse)
+    def counted(q, k, v, options, _choose):
+        return forward(q, k, v, options, choices.choose)
 
     with kernels_run() as checked:
         self_check.check(counted, forward, torch.device("cuda", 0), dtype, size, size)

@@ -16,10 +16,7 @@ from support.hip_runtime import Mirror
 from support.sequence_cases import CacheCase, PackedCase
 
 from flash_attn_rocm._manifest import SOURCES
-from flash_attn_rocm._native.options import Extras, Scoring
-from flash_attn_rocm._passes import append as _append
-from flash_attn_rocm._passes import backward as _backward
-from flash_attn_rocm._passes import forward as _forward
+from flash_attn_rocm._native import passes
 from flash_attn_rocm._reference.sequences import append
 from flash_attn_rocm._selection import self_check
 
@@ -236,7 +233,7 @@ def test_a_query_beyond_the_rotary_table_gives_nan(hip, device, site):
 # ---- The guard on first use ----
 
 
-def as_options(scoring, extras):
+def as_options(record):
     """Give the package's private arguments the names that the public functions have."""
     names = {
         **{field: name for name, field in c_api.ARRAYS.items()},
@@ -244,29 +241,28 @@ def as_options(scoring, extras):
         "most_keys": "max_seqlen_k",
         "splits": "num_splits",
     }
-    options = {names.get(field, field): value for field, value in extras._asdict().items() if value is not None}
-    return options | scoring._asdict() | {"window_size": (scoring.window_left, scoring.window_right)}
+    return {names.get(field, field): value for field, value in record._asdict().items() if value is not None}
 
 
 def guarded_passes(device, memory):
     """Return for each suite the pass on the simulator, and the CPU's."""
 
-    def forward(q, k, v, *scoring, extras=None, **_):
-        out, lse = device.attention(memory, (q, k, v), as_options(Scoring(*scoring), extras or Extras()))
+    def forward(q, k, v, options, _choose):
+        out, lse = device.attention(memory, (q, k, v), as_options(options))
         return out.reshape(*q.shape[:3], -1), lse.view(len(q), -1, q.shape[1])
 
-    def backward(q, k, v, scoring, extras, out_gradient):
-        options = as_options(scoring, extras) | {"gradient_splits": extras.splits}
-        return device.gradients(memory, (q, k, v), options, out_gradient)
+    def backward(q, k, v, options, _choose, out_gradient):
+        return device.gradients(
+            memory, (q, k, v), as_options(options) | {"gradient_splits": options.splits}, out_gradient
+        )
 
-    def append(q, k, v, scoring, extras, new, **_):
-        options = as_options(scoring, extras) | new._asdict() | {"k": new.new_k, "v": new.new_v}
-        return device.append(memory, (q, k, v), options)
+    def append(q, k, v, options, _choose, new):
+        return device.append(memory, (q, k, v), as_options(options) | new._asdict() | {"k": new.new_k, "v": new.new_v})
 
     return {
-        **dict.fromkeys(("sequences", "paged"), (forward, _forward.forward)),
-        "backward": (backward, _backward.run_both_passes),
-        "append": (append, _append.append),
+        **dict.fromkeys(("sequences", "paged"), (forward, passes.forward)),
+        "backward": (backward, passes.both),
+        "append": (append, passes.append),
     }
 
 
@@ -281,8 +277,8 @@ def guarded_passes(device, memory):
 )
 def test_the_guard_reaches_every_kernel_and_raises_no_false_alarm(hip, device, site, source):
     suites = {"forward": ["sequences", "paged"], "vector": ["sequences", "paged"], "wide": ["sequences"]}
-    passes, problem = guarded_passes(device, Mirror(hip)), (c_api.DTYPE_NAMED[site.dtype], site.size, site.size)
+    pairs, problem = guarded_passes(device, Mirror(hip)), (c_api.DTYPE_NAMED[site.dtype], site.size, site.size)
     with kernels_run() as ran:
         for suite in suites.get(source, [source.removeprefix("vector_")]):
-            self_check.check(*passes[suite], torch.device("cpu"), *problem, suite)
+            self_check.check(*pairs[suite], torch.device("cpu"), *problem, suite)
     assert_all_ran(ran, device, source, site)

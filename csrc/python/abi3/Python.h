@@ -32,6 +32,8 @@ typedef struct PyMethodDef {
 
 #define METH_VARARGS 0x1
 #define METH_NOARGS 0x4
+#define METH_O 0x8
+#define Py_EQ 2
 
 typedef struct PyModuleDef {
   struct {
@@ -58,12 +60,27 @@ FAR_IMPORT PyObject *PyExc_ValueError;
 FAR_IMPORT int PyArg_ParseTuple(PyObject *arguments, const char *format, ...);
 FAR_IMPORT PyObject *Py_BuildValue(const char *format, ...);
 
-FAR_IMPORT int PyBytes_AsStringAndSize(PyObject *bytes, char **data, Py_ssize_t *size);
-FAR_IMPORT PyObject *PyBytes_FromStringAndSize(const char *data, Py_ssize_t size);
+FAR_IMPORT void Py_DecRef(PyObject *object_or_null);
+FAR_IMPORT void PyErr_Clear(void);
 FAR_IMPORT PyObject *PyErr_Format(PyObject *exception, const char *format, ...);
+FAR_IMPORT PyObject *PyErr_Occurred(void);
 FAR_IMPORT void PyEval_RestoreThread(PyThreadState *thread);
 FAR_IMPORT PyThreadState *PyEval_SaveThread(void);
-FAR_IMPORT PyObject *PyLong_FromSize_t(size_t value);
+FAR_IMPORT double PyFloat_AsDouble(PyObject *number);
+FAR_IMPORT long long PyLong_AsLongLong(PyObject *number);
+FAR_IMPORT long long PyLong_AsLongLongAndOverflow(PyObject *number, int *overflow);
+FAR_IMPORT void *PyLong_AsVoidPtr(PyObject *number);
 FAR_IMPORT PyObject *PyModule_Create2(PyModuleDef *definition, int abi_version);
+FAR_IMPORT PyObject *PyObject_CallFunction(PyObject *function, const char *format, ...);
+FAR_IMPORT PyObject *PyObject_CallFunctionObjArgs(PyObject *function, ...);
+FAR_IMPORT PyObject *PyObject_CallMethodObjArgs(PyObject *object, PyObject *name, ...);
+FAR_IMPORT PyObject *PyObject_GetAttr(PyObject *object, PyObject *name);
+FAR_IMPORT PyObject *PyObject_GetAttrString(PyObject *object, const char *name);
+FAR_IMPORT int PyObject_RichCompareBool(PyObject *first, PyObject *second, int operation);
+FAR_IMPORT PyObject *PySequence_Tuple(PyObject *sequence);
+FAR_IMPORT PyObject *PyTuple_GetItem(PyObject *tuple, Py_ssize_t index);
+FAR_IMPORT Py_ssize_t PyTuple_Size(PyObject *tuple);
+FAR_IMPORT const char *PyUnicode_AsUTF8AndSize(PyObject *text, Py_ssize_t *size);
+FAR_IMPORT PyObject *PyUnicode_InternFromString(const char *text);
 
 #endif

@@ -17,6 +17,7 @@ FAR_IMPORT float fmaxf(float x, float y);
 FAR_IMPORT float fminf(float x, float y);
 FAR_IMPORT float log2f(float x);
 FAR_IMPORT float logf(float x);
+FAR_IMPORT double pow(double x, double y);
 FAR_IMPORT float sqrtf(float x);
 FAR_IMPORT float tanhf(float x);
 

@@ -138,13 +138,6 @@ def _paged(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Co
     yield Contender("ours-unpaged-cache", _call(decode, k, v), plain.accepts)
 
 
-def smallest_calls(device: torch.device) -> tuple[Callable[[], object], Callable[[], object]]:
-    """Ours and SDPA's, each in its own layout, with so little work that the host's is all that counts."""
-    q, k, v = torch.randn(3, 1, 1, 1, 64, device=device).half()
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    return functools.partial(flash_attn_rocm.flash_attn_func, q, k, v), functools.partial(sdpa, q, k, v)
-
-
 def _in_the_shared_loop(contender: Contender) -> Contender:
     name = SHARED if contender.name == OURS else f"{contender.name}-shared-loop"
     return replace(contender, name=name, call=shared_loop()(contender.call))

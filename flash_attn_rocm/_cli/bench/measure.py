@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from flash_attn_rocm._torch import private
+
 Call = Callable[[], Sequence[torch.Tensor]]
 Timer = Callable[[], float]  # Times a call, and returns its seconds, which are above 0.
 
@@ -52,8 +54,8 @@ def _capture(call: Call) -> tuple[torch.cuda.CUDAGraph, Sequence[torch.Tensor]]:
     except Exception:
         # A capture that was invalidated leaves torch's allocator and generator believing that it goes on.
         _failed_graphs.append(graph)
-        with contextlib.suppress(AttributeError, RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        with contextlib.suppress(RuntimeError):
+            private.end_allocating_to_pool(torch.cuda.current_device(), pool)
         with contextlib.suppress(RuntimeError):
             torch.zeros(1, device="cuda")  # Takes the runtime's last error, if that is still set.
         with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):

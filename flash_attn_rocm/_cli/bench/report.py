@@ -4,7 +4,7 @@ import collections
 import itertools
 import platform
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -74,9 +74,16 @@ def heading(device: torch.device, rounds: int) -> str:
     )
 
 
-def host_times(ours: float, sdpa: float) -> str:
-    ours, sdpa = ours * 1e6, sdpa * 1e6
-    return f"Host time of one eager call: {ours:.1f} us, which is {ours / sdpa:.2f} times SDPA's {sdpa:.1f} us."
+def host_times(found: Mapping[str, Sequence[float] | str]) -> str:
+    """Each call has our seconds and SDPA's, or why it has none."""
+    rows = [
+        (name, f"{times[0] * 1e6:.1f}", f"{times[1] * 1e6:.1f}", f"{times[1] / times[0]:.2f}")
+        for name, times in found.items()
+        if not isinstance(times, str)
+    ]
+    notes = [f"- {name} was not measured: {reason}" for name, reason in found.items() if isinstance(reason, str)]
+    parts = (table(("call", "ours, us", "SDPA, us", "ratio"), *rows) if rows else "", "\n".join(notes))
+    return "\n\n".join(filter(None, ("### Host time of one eager call", *parts)))
 
 
 def section(outcome: Outcome) -> str:

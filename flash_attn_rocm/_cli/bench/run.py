@@ -9,10 +9,11 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flash_attn_rocm
-from flash_attn_rocm._cli.bench import CPU_GFLOP, DOCTOR, chart, measure, report
-from flash_attn_rocm._cli.bench.contenders import OURS, SHARED, Contender, contenders, smallest_calls
+from flash_attn_rocm._cli.bench import CPU_GFLOP, DOCTOR, chart, host, measure, report
+from flash_attn_rocm._cli.bench.contenders import OURS, SHARED, Contender, contenders
 from flash_attn_rocm._cli.bench.device import choose as choose_device
 from flash_attn_rocm._cli.bench.workloads import NEARBY_WORKLOADS, WORKLOADS, Workload
 from flash_attn_rocm._passes.availability import is_out_of_memory
@@ -56,12 +57,16 @@ def _run(workload: Workload, device: torch.device, stopwatch: measure.Stopwatch,
     return outcome
 
 
-def _host_times(device: torch.device, stopwatch: measure.Stopwatch, rounds: int) -> str:
-    try:
-        timers = [measure.host_timer(call, device) for call in smallest_calls(device)]
-    except Exception as error:  # SDPA may fail in any way.
-        return f"Host time was not measured: {error}"
-    return report.host_times(*stopwatch.median_seconds(timers, rounds))
+def host_times(device: torch.device, stopwatch: measure.Stopwatch, rounds: int) -> str:
+    """SDPA runs without cuDNN, which keeps the host longest."""
+    found: dict[str, list[float] | str] = {}
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        for name, *calls in host.pairs(device):
+            try:
+                found[name] = stopwatch.median_seconds([measure.host_timer(call, device) for call in calls], rounds)
+            except Exception as error:  # SDPA may fail in any way.
+                found[name] = str(error).partition("\n")[0]
+    return report.host_times(found)
 
 
 def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[torch.device, list[Workload], int]:
@@ -98,7 +103,7 @@ def _run_all(device: torch.device, workloads: list[Workload], rounds: int) -> li
             except torch.OutOfMemoryError:  # A small card still reports the other shapes.
                 outcomes.append(report.Outcome(workload, left_out={"skipped": "out of memory"}))
             print(report.section(outcomes[-1]), end="\n\n", flush=True)
-        print(_host_times(device, stopwatch, rounds), end="\n\n")
+        print(host_times(device, stopwatch, rounds), end="\n\n")
     return outcomes
 
 

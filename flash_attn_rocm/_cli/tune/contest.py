@@ -13,8 +13,6 @@ from flash_attn_rocm._cli.bench import measure
 from flash_attn_rocm._cli.bench.checks import GradientCheck, OutputCheck
 from flash_attn_rocm._cli.bench.workloads import MASKS, Workload
 from flash_attn_rocm._passes.availability import is_out_of_memory
-from flash_attn_rocm._passes.backward import run_both_passes
-from flash_attn_rocm._passes.forward import forward
 from flash_attn_rocm._selection import choices, classes, self_check, store
 from flash_attn_rocm.integrations import torch_backends
 
@@ -116,9 +114,9 @@ class Contest:
         before = collections.Counter(flash_attn_rocm.kernel_calls())
         try:
             if candidate > 0:  # The call would hide a failure, and run the default.
-                run, suite = (run_both_passes, "backward") if self._class.kind.training else (forward, "forward")
+                suite = "backward" if self._class.kind.training else "forward"
                 sizes = (self._class.head_size,) * 2
-                self_check.guard(run, self._index, self._class.dtype, *sizes, suite=suite, tiling=candidate)
+                self_check.guard(self._index, self._class.dtype, *sizes, suite=suite, tiling=candidate)
             results = self._call(candidate, problem)
         except RuntimeError as error:
             if is_out_of_memory(error):

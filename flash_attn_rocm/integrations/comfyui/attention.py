@@ -5,8 +5,12 @@ from typing import Any
 
 import torch
 
+from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._functions import attention
+from flash_attn_rocm._native.options import HEADS_FIRST, MERGED_HEADS, Options, needs
+from flash_attn_rocm._native.passes import UNGROUPED
 from flash_attn_rocm._passes import availability
+from flash_attn_rocm._torch import private
 from flash_attn_rocm.integrations import routing, torch_backends
 
 Attention = Callable[..., torch.Tensor]
@@ -74,29 +78,24 @@ def _model_attention(
     enable_gqa: bool = False,
     **_: object,
 ) -> torch.Tensor:
-    if skip_reshape and q.ndim == k.ndim == v.ndim == 4:  # [batch, heads, tokens, head_size]
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    elif not skip_reshape and _splits_into_heads(q, k, v, heads, enable_gqa):  # [batch, tokens, heads * head_size]
-        head_size = q.shape[2] // heads
-        q, k, v = (x.unflatten(2, (x.shape[2] // head_size, head_size)) for x in (q, k, v))
-    else:
-        routing.count_fallback("arguments", "q, k and v are in neither of ComfyUI's layouts")
-        return fallback()
-
-    if k.shape[0] == v.shape[0] == 1:  # One prompt for the whole batch.
-        k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))
     if mask is not None and mask.ndim == 3:  # Its first axis is the batch, where broadcasting would take the heads.
         mask = mask.unsqueeze(1)
-    return routing.attend(
-        q,
-        k,
-        v,
+    options = Options(
+        scale,
         attn_mask=mask,
-        scale=scale,
-        fallback=fallback,
-        fallback_is_sdpa=fallback_is_sdpa,
-        finish=lambda out: out.transpose(1, 2) if skip_output_reshape else out.flatten(2),
+        axes=HEADS_FIRST if skip_reshape else MERGED_HEADS,
+        heads=0 if skip_reshape else heads,
+        out_axes=HEADS_FIRST if skip_output_reshape else MERGED_HEADS,
     )
+    if (out := routing.attend_directly(q, k, v, options, 0 if enable_gqa else UNGROUPED)) is not None:
+        return out
+
+    if not (q.ndim == k.ndim == v.ndim == 4 if skip_reshape else _splits_into_heads(q, k, v, heads, enable_gqa)):
+        routing.count_fallback("arguments", "q, k and v are in neither of ComfyUI's layouts")
+        return fallback()
+    if k.shape[0] == v.shape[0] == 1:  # One prompt for the whole batch.
+        k, v = (x.expand(q.shape[0], *x.shape[1:]) for x in (k, v))
+    return routing.attend(q, k, v, options, fallback=fallback, fallback_is_sdpa=fallback_is_sdpa)
 
 
 def _splits_into_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, enable_gqa: bool) -> bool:
@@ -114,9 +113,13 @@ class VaeAttention:
         self._original = original
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        query, key, value = (x.flatten(2).transpose(1, 2).unsqueeze(2) for x in (q, k, v))
         try:
             return routing.attend(
-                *(x.flatten(2).transpose(1, 2).unsqueeze(2) for x in (q, k, v)),
+                query,
+                key,
+                value,
+                Options(),
                 fallback=lambda: self._original(q, k, v),
                 fallback_is_sdpa=_is_fused(self._original),
                 # A view would be channels-last, and would move the convolutions that follow to other kernels.
@@ -147,11 +150,15 @@ def flash_attn_func(
 
     Where SDPA has the options, it falls back by itself, since ComfyUI would log an exception on every call.
     """
-    has_scoring = tuple(window_size) != (-1, -1) or softcap or alibi_slopes is not None or attn_mask is not None
-    is_dense = q.ndim == k.ndim == v.ndim == 4  # SDPA would accept a packed batch, and attend along the wrong axis.
-    if has_scoring or deterministic or return_attn_probs or not is_dense:
-        options = (window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-        return attention.flash_attn_func(q, k, v, dropout_p, softmax_scale, causal, *options, attn_mask=attn_mask)
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, attn_mask, dropout_p)
+    is_routed = not (deterministic or return_attn_probs)
+    is_as_given = not private.is_any_autocast_enabled()  # Autocast applies only where SDPA could stand in.
+    if is_routed and is_as_given and (out := routing.attend_directly(q, k, v, options)) is not None:
+        return out
+    supported = manifest.PATHS["comfyui_flash"]
+    is_dense = q.ndim == k.ndim == v.ndim == 4  # SDPA would accept a varlen batch, and attend along the wrong axis.
+    if not (is_routed and is_dense) or needs(options) & ~supported:
+        return attention.attend(q, k, v, options, return_attn_probs)
 
     def sdpa() -> torch.Tensor:
         queries, keys = q.shape[1], k.shape[1]
@@ -161,4 +168,4 @@ def flash_attn_func(
         out = torch_backends.torch_sdpa(query, key, value, mask, dropout_p, scale=softmax_scale, enable_gqa=grouped)
         return out.transpose(1, 2).contiguous()
 
-    return routing.attend(q, k, v, scale=softmax_scale, causal=causal, dropout_p=dropout_p, fallback=sdpa)
+    return routing.attend(q, k, v, options, fallback=sdpa, fallback_supports=supported)

@@ -6,18 +6,12 @@ import sys
 import torch
 
 from flash_attn_rocm import __version__
+from flash_attn_rocm import _manifest as manifest
+from flash_attn_rocm._machine import gpus
 from flash_attn_rocm._native import devices
-from flash_attn_rocm.integrations import torch_backends
 from flash_attn_rocm.integrations.comfyui import attention
 
 _logger = logging.getLogger("flash_attn_rocm")
-# The first prefix that fits a target says what its 16-bit kernels run on.
-_UNITS = (
-    (("gfx11", "gfx12"), "WMMA"),
-    (torch_backends._CDNA, "MFMA"),
-    (("sm_",), "tensor-core"),
-    (("gfx",), "vector"),
-)
 
 
 def describe_device() -> str:
@@ -29,9 +23,9 @@ def describe_device() -> str:
         raise RuntimeError(f"there are no kernels for ComfyUI's device, {device}")
     index = torch.cuda.current_device() if device.index is None else device.index
     devices.open_gpu(index)
-    gpu = torch.cuda.get_device_properties(index)
-    target = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    unit = next(unit for prefixes, unit in _UNITS if target.startswith(prefixes))
+    gpu = gpus.describe(index)
+    family = manifest.family_of(gpu.target)
+    target, unit = gpu.target, family.unit if family else "unknown"
     share = ", for the calls that SDPA cannot launch or lost in tuning" if unit == "MFMA" else ""
     return f"the {target} {unit} kernels on {gpu.name} (cuda:{index}){share}"
 

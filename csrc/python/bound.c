@@ -1,0 +1,8 @@
+#include "python/bound.h"
+
+struct far_bound_objects far_bound;
+
+#define TAKE(name) &&(far_bound.name = PyObject_GetAttrString(objects, #name))
+#define INTERN(name) &&(far_bound.name = PyUnicode_InternFromString(#name))
+
+bool far_bind(PyObject *objects) { return objects FAR_BOUND_OBJECTS(TAKE) FAR_TENSOR_ATTRIBUTES(INTERN); }
