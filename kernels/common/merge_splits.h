@@ -1,7 +1,7 @@
 // Finishes the rows whose keys were split across workgroups.
 #pragma once
 
-#include "common/softmax.h"
+#include "common/finish_row.h"
 #include "common/work.h"
 
 namespace far {
@@ -53,16 +53,17 @@ FAR_DEVICE Partial load_partial(const far_forward_kernel_args &args, u32 index, 
 }
 
 template <Dtype kDtype>
-FAR_DEVICE void store_merged(const far_forward_kernel_args &args, char *row, i64 output, u32 channel,
+FAR_DEVICE void store_merged(const far_forward_kernel_args &args, char *row, int head, i64 output, u32 channel,
                              const Partial &merged) {
-  const float factor = normaliser(args, merged.state);
+  const auto finished = finish_row<kDtype>(args, head, merged.state);
+  const float factor = finished.output_scale(args);
   Vector<float, FAR_MERGE_CHANNELS> out;
   FAR_UNROLL for (int c = 0; c < FAR_MERGE_CHANNELS; c++) out[c] = fresh(merged.out[c] * factor);
   store_channels<kDtype>(row, channel, out);
-  if (channel == 0) store_lse<kDtype>(args, output, merged.state);
+  if (channel == 0) finished.store_lse(args, output);
   if constexpr (kDtype != Dtype::fp32) {
     if (!args.out_remainder) return;
-    const auto pack_pair = remainder_packer<kDtype>(merged.state);
+    const auto pack_pair = finished.remainder_packer();
     store_as(remainder_row(args, output) + channel * kHalfBytes,
              Vector<u32, 2>{pack_pair(out[0], out[1]), pack_pair(out[2], out[3])});
   }
@@ -82,8 +83,9 @@ FAR_DEVICE void merge_splits(const far_forward_kernel_args &args) {
   const u32 output = smaller(item / row_items, outputs - 1);
   const u32 channel = item % row_items * FAR_MERGE_CHANNELS;
   const int own_splits = divide_up(args.splits - slice, args.merge_slices);
-  char *const row = Row::of_output(args, output).in(args.out);
-  prefetch(row + channel * kElementBytes<kDtype>);
+  const Row row = Row::of_output(args, output);
+  char *const destination = row.in(args.out);
+  prefetch(destination + channel * kElementBytes<kDtype>);
   prefetch(args.partial_out + output * args.splits * args.value_head_size + channel);
   await_previous_kernel();
 
@@ -97,7 +99,7 @@ FAR_DEVICE void merge_splits(const far_forward_kernel_args &args) {
     merged = merge_parts<4>(args.merge_slices, args.logit_scale,
                             [&](int i) { return slices[thread_index() + i * block_items]; });
   }
-  if (item / row_items < outputs) store_merged<kDtype>(args, row, output, channel, merged);
+  if (item / row_items < outputs) store_merged<kDtype>(args, destination, row.head, output, channel, merged);
 }
 
 }  // namespace far

@@ -21,18 +21,6 @@ FAR_DEVICE far_softmax_state shrunk(far_softmax_state state, float max, float sh
   return {max, state.sum * shrink, state.rounded_sum * shrink};
 }
 
-// Packs the remainders of two channels of a finished row.
-template <Dtype kDtype>
-FAR_DEVICE auto remainder_packer(far_softmax_state state) {
-  const bool is_known = kSumsRoundedWeights<kDtype> && state.rounded_sum > 0.0f;
-  const float gain = is_known ? (state.sum - state.rounded_sum) * fast_reciprocal(state.rounded_sum) : 0.0f;
-  return [gain](float first, float second) {
-    const Vector<float, 2> lost = remainders<kDtype>(first, second);
-    if constexpr (!kSumsRoundedWeights<kDtype>) return pack<kDtype>(lost[0], lost[1]);
-    return pack<kDtype>(lost[0] + gain * first, lost[1] + gain * second);
-  };
-}
-
 // Rounded on its own, as in the kernels with options: no compiler fuses this into a following sum. So all kernels agree
 // on the last bit of a huge score.
 FAR_DEVICE float scaled_score(float score, float logit_scale) { return __builtin_fmaf(score, logit_scale, 0.0f); }
@@ -55,25 +43,6 @@ FAR_DEVICE float key_weight(float score, float max, float logit_scale) {
   } else {
     return fast_exp2((score - max) * (logit_scale * kLog2e) + kWeightExponent<kDtype>);
   }
-}
-
-// A row with no keys gives zeros, and an LSE of +inf.
-FAR_DEVICE float normaliser(const far_forward_kernel_args &args, far_softmax_state state) {
-  return state.sum == 0.0f ? 0.0f : args.kept_scale * fast_reciprocal(state.sum);
-}
-
-FAR_DEVICE char *remainder_row(const far_forward_kernel_args &args, i64 output_index) {
-  return args.out_remainder + output_index * args.value_head_size * kHalfBytes;
-}
-
-template <Dtype kDtype>
-FAR_DEVICE void store_lse(const far_forward_kernel_args &args, i64 output_index, far_softmax_state state) {
-  if (!args.lse) return;
-  const float log_sum = fast_log2(state.sum / (1 << kWeightExponent<kDtype>)) * kLn2;
-  const float lse = __builtin_fmaf(state.max, args.logit_scale, log_sum);
-  const float remainder = scaled_score(state.max, args.logit_scale) - lse + log_sum;
-  args.lse[output_index] = state.sum == 0.0f ? kInfinity : lse;
-  if (args.lse_remainder) args.lse_remainder[output_index] = state.sum == 0.0f ? 0.0f : remainder;
 }
 
 // The exponential form cancels near zero, where a large softcap would magnify its error; the series takes over there.

@@ -1,7 +1,7 @@
 // The first kernel of the backward pass: each row's output times its gradient, and what else the loops need beforehand.
 #pragma once
 
-#include "common/softmax.h"
+#include "common/finish_row.h"
 #include "gradients/key_centres.h"
 
 namespace far {

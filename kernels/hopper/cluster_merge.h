@@ -116,7 +116,7 @@ class ClusterMerge {
                                           [&](int sender) { return inbox_.parts[sender * run_ + own]; });
     if (channel >= args_.value_head_size) return;
     if (args_.splits == 1) {
-      store_merged<S::kDtype>(args_, destination, row.output_index(args_), channel, merged);
+      store_merged<S::kDtype>(args_, destination, row.head, row.output_index(args_), channel, merged);
     } else {
       const u32 partial = row.output_index(args_) * args_.splits + head_.split;
       store_as(args_.partial_out + (partial * args_.value_head_size + channel), merged.out);

@@ -46,7 +46,7 @@ FAR_HOPPER_ENTRY(hopper, merge, FAR_MERGE_THREADS) {
   });
   const Row row = row_of(args, piece, index);
   if (row.token >= piece.token_end || channel >= problem.value_head_size) return;
-  store_merged<kBuiltDtype>(problem, row.in(problem.out), row.output_index(problem), channel, merged);
+  store_merged<kBuiltDtype>(problem, row.in(problem.out), row.head, row.output_index(problem), channel, merged);
 }
 
 }  // namespace far

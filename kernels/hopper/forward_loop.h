@@ -3,6 +3,7 @@
 // start their products in turn, so that one's softmax also runs beside another's products.
 #pragma once
 
+#include "common/finish_row.h"
 #include "common/mask.h"
 #include "hopper/rounded_sums.h"
 #include "hopper/softmax.h"
@@ -153,12 +154,14 @@ class HopperLoop : Consumer<S> {
     const far_forward_kernel_args &problem = args_.problem;
     const far_piece &piece = feed_.piece(piece_ - 1);
     const bool is_whole = uniform_in_wave(piece.partial) == FAR_WHOLE_TILE;
-    States states;
+    States states = {lane_states[0], lane_states[1]};
     float factors[Matrix::kLaneRows];
+    const auto finished = [&](int r) {
+      return finish_row<S::kDtype>(problem, row_of(args_, piece, row_index(r)).head, states[r]);
+    };
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
-      states[r] = lane_states[r];
       states[r].sum = Matrix::row_sum(piece.is_sound ? states[r].sum : kNan);
-      factors[r] = normaliser(problem, states[r]);
+      factors[r] = finished(r).output_scale(problem);
     }
     if (is_whole) for_each_element(out_, [&](float &sum, int r, int) { sum *= factors[r]; });
     if (kStagesOutput && is_whole) Base::stage_result(piece_ - 1, 0, out_);
@@ -169,12 +172,11 @@ class HopperLoop : Consumer<S> {
       if (is_whole) {
         const int channels = exists ? problem.value_head_size : 0;
         if (problem.out_remainder) [[unlikely]] {  // First, as in WaveRows.
-          store_row(remainder_row(problem, row.output_index(problem)), r, channels,
-                    remainder_packer<S::kDtype>(states[r]));
+          store_row(remainder_row(problem, row.output_index(problem)), r, channels, finished(r).remainder_packer());
         }
         if constexpr (!kStagesOutput)
           store_row(row.in(problem.out), r, channels, [](float a, float b) { return pack<S::kDtype>(a, b); });
-        if (exists && Matrix::first_column() == 0) store_lse<S::kDtype>(problem, row.output_index(problem), states[r]);
+        if (exists && Matrix::first_column() == 0) finished(r).store_lse(problem, row.output_index(problem));
       } else if (exists) {
         store_partial(piece.partial * S::kRows + row_index(r), r, states[r]);
       }

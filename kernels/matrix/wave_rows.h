@@ -1,6 +1,7 @@
 // One wave's rows in the forward matrix loops: the online softmax over its scores, and its outputs.
 #pragma once
 
+#include "common/finish_row.h"
 #include "matrix/wave_scores.h"
 
 namespace far {
@@ -97,8 +98,9 @@ class WaveRows : public WaveScores<S> {
       const bool stores_state = channels > 0 && S::first_channel(0) + Matrix::first_column() == 0;
       const Row row = work_.row(index);
       if (args_.splits == 1) {
-        store_output(q, r, row, channels);
-        if (stores_state) store_lse<S::kDtype>(args_, row.output_index(args_), states[q][r]);
+        const auto finished = finish_row<S::kDtype>(args_, row.head, states[q][r]);
+        store_output(q, r, row, channels, finished);
+        if (stores_state) finished.store_lse(args_, row.output_index(args_));
       } else {
         const i64 partial = row.output_index(args_) * args_.splits + work_.split;
         store_partial(q, r, args_.partial_out + partial * args_.value_head_size, channels);
@@ -137,8 +139,8 @@ class WaveRows : public WaveScores<S> {
     }
   }
 
-  FAR_DEVICE void store_output(int q, int r, Row row, int channels) {
-    const float factor = normaliser(args_, states[q][r]);
+  FAR_DEVICE void store_output(int q, int r, Row row, int channels, const FinishedRow<S::kDtype> &finished) {
+    const float factor = finished.output_scale(args_);
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
       FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
         if (Matrix::lane_row(e) == r) out[q][c][e] = fresh(out[q][c][e] * factor);
@@ -151,7 +153,7 @@ class WaveRows : public WaveScores<S> {
       }
     };
     if (args_.out_remainder) [[unlikely]] {  // First, or compilers hold the rounded row in registers for it.
-      store_blocks(remainder_row(args_, row.output_index(args_)), remainder_packer<S::kDtype>(states[q][r]));
+      store_blocks(remainder_row(args_, row.output_index(args_)), finished.remainder_packer());
     }
     store_blocks(row.in(args_.out), [](float a, float b) { return pack<S::kDtype>(a, b); });
   }

@@ -1,6 +1,7 @@
 // One thread's rows in the forward vector loop: the online softmax over its scores, and its outputs.
 #pragma once
 
+#include "common/finish_row.h"
 #include "vector/scores.h"
 
 namespace far {
@@ -70,8 +71,9 @@ class ThreadRows : public ThreadScores<S> {
       const bool stores_state = S::row_lane() == 0;
       const int channels = args_.value_head_size;
       if (args_.splits == 1) {
-        store_output(out[r], row, normaliser(args_, state));
-        if (stores_state) store_lse<S::kDtype>(args_, row.output_index(args_), state);
+        const auto finished = finish_row<S::kDtype>(args_, row.head, state);
+        store_output(out[r], row, finished.output_scale(args_));
+        if (stores_state) finished.store_lse(args_, row.output_index(args_));
       } else {
         const i64 partial = row.output_index(args_) * args_.splits + work_.split;
         store_thread_row<S, Dtype::fp32>(args_.partial_out + partial * channels, channels, out[r], 1.0f);

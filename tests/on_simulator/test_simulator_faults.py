@@ -180,7 +180,7 @@ MUTATIONS = {
     "store-past-last-output": Mutation(
         "gfx1201",
         "common/merge_splits.h",
-        "store_lse<kDtype>(args,",
+        "finished.store_lse(",
         "output",
         "output + 1",
         "store of 4 bytes out of bounds",

@@ -1,0 +1,53 @@
+// The end of a row's softmax, which every forward epilogue goes through.
+#pragma once
+
+#include "common/softmax.h"
+
+namespace far {
+
+FAR_DEVICE char *remainder_row(const far_forward_kernel_args &args, i64 output_index) {
+  return args.out_remainder + output_index * args.value_head_size * kHalfBytes;
+}
+
+// What follows from a row's final state. A row with no keys gives zeros, and an LSE of +inf. Each result is computed
+// where it is asked for, since most lanes store no LSE and most calls no remainder.
+template <Dtype kDtype>
+struct FinishedRow {
+  far_softmax_state state;
+  float shrink;  // From the maximum that the sums of P V are relative to, to state.max.
+
+  // Takes the sums of P V to the output.
+  FAR_DEVICE float output_scale(const far_forward_kernel_args &args) const {
+    return state.sum == 0.0f ? 0.0f : args.kept_scale * fast_reciprocal(state.sum) * shrink;
+  }
+
+  FAR_DEVICE void store_lse(const far_forward_kernel_args &args, i64 output_index) const {
+    if (!args.lse) return;
+    const float log_sum = fast_log2(state.sum / (1 << kWeightExponent<kDtype>)) * kLn2;
+    const float lse = __builtin_fmaf(state.max, args.logit_scale, log_sum);
+    const float remainder = scaled_score(state.max, args.logit_scale) - lse + log_sum;
+    args.lse[output_index] = state.sum == 0.0f ? kInfinity : lse;
+    if (args.lse_remainder) args.lse_remainder[output_index] = state.sum == 0.0f ? 0.0f : remainder;
+  }
+
+  // Packs the remainders of two channels of the output.
+  FAR_DEVICE auto remainder_packer() const {
+    const bool is_known = kSumsRoundedWeights<kDtype> && state.rounded_sum > 0.0f;
+    const float gain = is_known ? (state.sum - state.rounded_sum) * fast_reciprocal(state.rounded_sum) : 0.0f;
+    return [gain](float first, float second) {
+      const Vector<float, 2> lost = remainders<kDtype>(first, second);
+      if constexpr (!kSumsRoundedWeights<kDtype>) return pack<kDtype>(lost[0], lost[1]);
+      return pack<kDtype>(lost[0] + gain * first, lost[1] + gain * second);
+    };
+  }
+};
+
+// `state` covers all of the row's keys, in all lanes and splits; a partial result never comes here. So whatever enters
+// a row's softmax once, beside its keys, belongs in this function alone.
+template <Dtype kDtype>
+FAR_DEVICE FinishedRow<kDtype> finish_row([[maybe_unused]] const far_forward_kernel_args &args,
+                                          [[maybe_unused]] int query_head, far_softmax_state state) {
+  return {state, 1.0f};
+}
+
+}  // namespace far
