@@ -1,12 +1,33 @@
-// AMD's matrix units, over the Instruction that the including header describes.
+// AMD's matrix units. They differ only in an Instruction, which each family's header describes.
 //
 // Both products are transposed, S' = K Q' and O' = V' P', so the lanes n, n + 16, ... own query n, each with
 // kLaneElements columns in sequence. Softmax needs few exchanges between lanes, and the weights never leave registers.
 #pragma once
 
+#include "arch/amd_staging.h"
+#include "arch/matrix_unit.h"
+
 namespace far {
 
-struct Matrix {
+template <class I>
+concept MatrixInstruction =
+    requires(typename I::Operand operand, Vector<float, kLaneElements> block, Vector<u32, kLaneElements / 2> columns,
+             const char *lds, float (*combine)(float, float)) {
+      { I::kOperandBytes } -> Like<int>;
+      { I::kIssueWidth } -> Like<int>;
+      { I::kRowPadding } -> Like<u32>;  // See LdsLayout.
+      { I::kOctetPadding } -> Like<u32>;
+      { I::kBlockPadding } -> Like<u32>;
+      { I::operand_row() } -> Like<u32>;  // Where in a block this lane's part of an operand starts,
+      { I::operand_column() } -> Like<u32>;
+      { I::read(lds) } -> Like<typename I::Operand>;      // and the read of it.
+      { I::join(columns) } -> Like<typename I::Operand>;  // From each lane's columns of a result.
+      { I::across_query(0.0f, combine) } -> Like<float>;  // A reduction over the lanes of a row.
+      { I::template multiply_add<Dtype::fp16>(operand, operand, block) } -> Like<decltype(block)>;
+    };
+
+template <MatrixInstruction Instruction>
+struct AmdMatrix {
   using Block = Vector<float, kLaneElements>;
   using Operand = Instruction::Operand;
   using Packed = Vector<u32, kLaneElements / 2>;  // A lane's columns, in 16 bits each.
@@ -31,7 +52,7 @@ struct Matrix {
   // `rows` is a block of Q or of the weights; `columns` one of K or of V.
   template <Dtype kDtype>
   FAR_DEVICE static Block multiply_add(const Operand &rows, const Operand &columns, Block sum) {
-    return Instruction::multiply_add<kDtype>(columns, rows, sum);
+    return Instruction::template multiply_add<kDtype>(columns, rows, sum);
   }
 
   template <Dtype kDtype>
@@ -45,6 +66,49 @@ struct Matrix {
     if (first_column() < columns) store_as(destination + first_column() * kHalfBytes, packed(block, pack_pair));
   }
 
+  static constexpr bool kFetchesIntoRegisters = true;
+  using ChunkCopy = amd::ChunkCopy<Instruction>;
+  template <int kWidth, int kRows, int kChannels, int kThreads>
+  using RowTile = amd::RowTile<Instruction, kWidth, kRows, kChannels, kThreads>;
+  template <int kWidth, int kRows, int kChannels, int kThreads>
+  using ValueTile = amd::ValueTile<Instruction, kWidth, kRows, kChannels, kThreads>;
+  template <int kWidth, int kRows, int kChannels, int kThreads>
+  using TwoWayTile = amd::TwoWayTile<Instruction, kWidth, kRows, kChannels, kThreads>;
+
+  // A wave's blocks of Q, read straight from global memory into registers.
+  template <StationaryShape S>
+  class WaveQueries {
+    static_assert(S::kOperandBytes == Instruction::kOperandBytes);
+
+   public:
+    static constexpr int kBytes = 0;
+
+    FAR_DEVICE void fetch(char *, int q, int, const char *row, int head_size) {
+      FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
+        const int channel = c * FAR_BLOCK + first_column();
+        const auto own = load_as<Packed>(row + smaller(channel, head_size - kLaneElements) * S::kOperandBytes);
+        own_columns_[q][c] = channel < head_size ? own : Packed{};
+      }
+    }
+
+    FAR_DEVICE void finish(char *) {
+      if constexpr (S::kResidentQueries) {
+        FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
+          FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) operands_[q][c] =
+              Instruction::join(own_columns_[q][c]);
+        }
+      }
+    }
+
+    FAR_DEVICE Operand operand(const char *, int q, int c) const {
+      return S::kResidentQueries ? operands_[q][c] : Instruction::join(own_columns_[q][c]);
+    }
+
+   private:
+    Packed own_columns_[S::kQueryBlocks][S::kChannelBlocks];
+    Operand operands_[S::kQueryBlocks][S::kChannelBlocks];
+  };
+
  private:
   template <class PackPair>
   FAR_DEVICE static Packed packed(const Block &block, PackPair pack_pair) {
@@ -54,37 +118,4 @@ struct Matrix {
   }
 };
 
-// A wave's blocks of Q, read straight from global memory into registers.
-template <class S>
-class WaveQueries {
- public:
-  static constexpr int kBytes = 0;
-
-  FAR_DEVICE void fetch(char *, int q, int, const char *row, int head_size) {
-    FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
-      const int channel = c * FAR_BLOCK + Matrix::first_column();
-      const auto own = load_as<Matrix::Packed>(row + smaller(channel, head_size - kLaneElements) * kHalfBytes);
-      own_columns_[q][c] = channel < head_size ? own : Matrix::Packed{};
-    }
-  }
-
-  FAR_DEVICE void finish(char *) {
-    if constexpr (S::kResidentQueries) {
-      FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
-        FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) operands_[q][c] = Instruction::join(own_columns_[q][c]);
-      }
-    }
-  }
-
-  FAR_DEVICE Matrix::Operand operand(const char *, int q, int c) const {
-    return S::kResidentQueries ? operands_[q][c] : Instruction::join(own_columns_[q][c]);
-  }
-
- private:
-  Matrix::Packed own_columns_[S::kQueryBlocks][S::kChannelBlocks];
-  Matrix::Operand operands_[S::kQueryBlocks][S::kChannelBlocks];
-};
-
 }  // namespace far
-
-#include "arch/amd_staging.h"

@@ -1,30 +1,33 @@
 // How tiles reach LDS on AMD's matrix units: `fetch` loads into registers, and `commit` writes them to LDS.
+// Instruction is a MatrixInstruction; see amd_matrix.h. kWidth is the bytes of an element.
 #pragma once
 
-namespace far {
+#include "arch/amdgcn.h"
 
-constexpr bool kFetchesIntoRegisters = true;
+namespace far::amd {
 
-// A matrix of 16-bit elements in LDS, padded per row and per eight rows so that neither operand reads nor the
+// A matrix in LDS, padded per row and per eight rows so that neither operand reads nor the
 // transposing writes of V meet bank conflicts. Rows that are written four to a thread need kBlockPadding too.
-template <int kRows, int kColumns, u32 kBlockPadding = 0>
+template <class Instruction, int kWidth, int kRows, int kColumns, u32 kBlockPadding = 0>
 struct LdsLayout {
-  static constexpr u32 kRowBytes = kColumns * kHalfBytes + Instruction::kRowPadding;
+  static constexpr u32 kRowBytes = kColumns * kWidth + Instruction::kRowPadding;
   static constexpr u32 kOctetBytes = 8 * kRowBytes + Instruction::kOctetPadding;
   static constexpr int kBytes = kRows / 8 * kOctetBytes + kRows / FAR_BLOCK * kBlockPadding;
 
   // Additive in whole blocks of rows, or octets without kBlockPadding, so offsets fold into the instructions.
   FAR_DEVICE static constexpr u32 offset(u32 row, u32 column) {
-    return row / FAR_BLOCK * kBlockPadding + row / 8 * kOctetBytes + row % 8 * kRowBytes + column * kHalfBytes;
+    return row / FAR_BLOCK * kBlockPadding + row / 8 * kOctetBytes + row % 8 * kRowBytes + column * kWidth;
   }
 
-  FAR_DEVICE static Matrix::Operand read_block(const char *memory, u32 lane_row, int row_block, int column_block) {
+  FAR_DEVICE static Instruction::Operand read_block(const char *memory, u32 lane_row, int row_block, int column_block) {
+    static_assert(kWidth == Instruction::kOperandBytes);
     const char *own = memory + offset(lane_row, Instruction::operand_column());
     return Instruction::read(own + offset(row_block * FAR_BLOCK, column_block * FAR_BLOCK));
   }
 };
 
 // A row of an LdsLayout is only as aligned as its padding.
+template <class Instruction>
 FAR_DEVICE void store_in_row(char *destination, const Chunk &words) {
   if constexpr (Instruction::kRowPadding % kChunkBytes == 0) {
     store_as(destination, words);
@@ -34,13 +37,14 @@ FAR_DEVICE void store_in_row(char *destination, const Chunk &words) {
   }
 }
 
+template <class Instruction>
 class ChunkCopy {
  public:
   // `source` is readable even where the chunk is not `present` and becomes zeros.
   FAR_DEVICE void start(char *, const char *source, bool = true) { words_ = load_as<Chunk>(source); }
 
   FAR_DEVICE void finish(char *destination, bool present = true) const {
-    store_in_row(destination, present ? words_ : Chunk{});
+    store_in_row<Instruction>(destination, present ? words_ : Chunk{});
   }
 
   // For a copy that only some threads finish. LLVM repeats a wait that some waves skip, where it drains the next fetch.
@@ -51,10 +55,10 @@ class ChunkCopy {
   Chunk words_;
 };
 
-// In a tile's last pass some threads may have no piece; they fetch a harmless one and store nothing.
-template <u32 kThreads, u32 kPieces>
-FAR_DEVICE bool has_piece(u32 pass) {
-  return (pass + 1) * kThreads <= kPieces || pass * kThreads + thread_index() % kThreads < kPieces;
+// In a tile's last pass some threads have nothing to load; they fetch something harmless and store nothing.
+template <u32 kThreads, u32 kCount>
+FAR_DEVICE bool takes_part(u32 pass) {
+  return (pass + 1) * kThreads <= kCount || pass * kThreads + thread_index() % kThreads < kCount;
 }
 
 // Where one of a thread's loads lies in a tile.
@@ -73,11 +77,13 @@ FAR_DEVICE void fetch_tile(Tile &tile, const Source &source) {
 }
 
 // Rows of K, of Q or of the weights, as they are.
-template <int kRows, int kColumns, int kThreads>
-class RowTile : public LdsLayout<kRows, kColumns> {
-  using Layout = LdsLayout<kRows, kColumns>;
+template <class Instruction, int kWidth, int kRows, int kColumns, int kThreads>
+class RowTile : public LdsLayout<Instruction, kWidth, kRows, kColumns> {
+  using Layout = LdsLayout<Instruction, kWidth, kRows, kColumns>;
+  static constexpr int kChunk = kChunkElements<kWidth>;
 
  public:
+  static constexpr int kOperandBytes = kWidth;
   static constexpr int kLoads = divide_up(kRows * kColumns / kChunk, kThreads);
 
   FAR_DEVICE static Place place_of(u32 pass) {
@@ -102,51 +108,54 @@ class RowTile : public LdsLayout<kRows, kColumns> {
   }
 
   FAR_DEVICE void commit(char *memory) {
-    if constexpr (kPieces % kThreads != 0) copies_[kPasses - 1].wait();
+    if constexpr (kChunks % kThreads != 0) copies_[kPasses - 1].wait();
     FAR_UNROLL for (int pass = 0; pass < kPasses; pass++) {
-      if (!has_piece<kThreads, kPieces>(pass)) continue;
-      const Place piece = place_of(pass);
-      copies_[pass].finish(memory + Layout::offset(piece.row, piece.chunk * kChunk) +
-                           Layout::offset(piece.rows_further, 0));
+      if (!takes_part<kThreads, kChunks>(pass)) continue;
+      const Place place = place_of(pass);
+      copies_[pass].finish(memory + Layout::offset(place.row, place.chunk * kChunk) +
+                           Layout::offset(place.rows_further, 0));
     }
   }
 
   FAR_DEVICE void forget() { FAR_UNROLL for (int pass = 0; pass < kPasses; pass++) copies_[pass].forget(); }
 
-  FAR_DEVICE static Matrix::Operand key_operand(const char *memory, int k, int c) {
+  FAR_DEVICE static Instruction::Operand key_operand(const char *memory, int k, int c) {
     return Layout::read_block(memory, Instruction::operand_row(), k, c);
   }
-  FAR_DEVICE static Matrix::Operand query_operand(const char *memory, int q, int c) {
-    return Layout::read_block(memory, Matrix::query(0), q, c);
+  FAR_DEVICE static Instruction::Operand query_operand(const char *memory, int q, int c) {
+    return Layout::read_block(memory, lane_index() % FAR_BLOCK, q, c);
   }
 
  private:
   static constexpr u32 kRowChunks = kColumns / kChunk;
-  static constexpr int kPieces = kRows * kRowChunks;
+  static constexpr int kChunks = kRows * kRowChunks;
   static constexpr int kPasses = kLoads;
 
-  ChunkCopy copies_[kPasses];
+  ChunkCopy<Instruction> copies_[kPasses];
 };
 
-// Rows of V, transposed on their way: a thread takes one chunk of four keys, and writes eight channels of four keys.
-template <int kKeys, int kChannels, int kThreads>
+// Rows of V, transposed on their way: a thread takes a strip, one chunk of four keys, and writes each of its channels
+// for those four.
+template <class Instruction, int kWidth, int kKeys, int kChannels, int kThreads>
 class ValueTile {
-  using Layout = LdsLayout<kChannels, kKeys>;
+  using Layout = LdsLayout<Instruction, kWidth, kChannels, kKeys>;
+  static constexpr int kChunk = kChunkElements<kWidth>;
 
  public:
+  static constexpr int kOperandBytes = kWidth;
   static constexpr int kBytes = Layout::kBytes;
   FAR_DEVICE static constexpr u32 channel_offset(u32 channel) { return Layout::offset(channel, 0); }
 
-  static constexpr int kPieceKeys = 4;
-  static constexpr int kLoads = kPieceKeys * divide_up(kKeys / kPieceKeys * (kChannels / kChunk), kThreads);
+  static constexpr int kStripKeys = 4;
+  static constexpr int kLoads = kStripKeys * divide_up(kKeys / kStripKeys * (kChannels / kChunk), kThreads);
 
   FAR_DEVICE static Place place_of(u32 load) {
-    const Piece piece = piece_of(load / kPieceKeys);
-    return {piece.key, piece.chunk, load % kPieceKeys};
+    const Strip strip = strip_of(load / kStripKeys);
+    return {strip.key, strip.chunk, load % kStripKeys};
   }
 
   FAR_DEVICE void load(int index, const char *source) {
-    fetched_[index / kPieceKeys][index % kPieceKeys] = load_as<Chunk>(source);
+    fetched_[index / kStripKeys][index % kStripKeys] = load_as<Chunk>(source);
   }
 
   template <class Source>
@@ -155,8 +164,9 @@ class ValueTile {
   }
 
   FAR_DEVICE void commit(char *memory) {
-    for_each_piece([&](Piece piece, const Chunk(&keys)[kPieceKeys]) {
-      char *first = memory + Layout::offset(piece.chunk * kChunk, piece.key);
+    static_assert(kWidth == kHalfBytes, "only this shuffle depends on the width");
+    for_each_strip([&](Strip strip, const Chunk(&keys)[kStripKeys]) {
+      char *first = memory + Layout::offset(strip.chunk * kChunk, strip.key);
       FAR_UNROLL for (int word = 0; word < kChunk / 2; word++) {
         store_as(first + Layout::offset(2 * word, 0),
                  Vector<u32, 2>{low_halves(keys[0][word], keys[1][word]), low_halves(keys[2][word], keys[3][word])});
@@ -168,54 +178,54 @@ class ValueTile {
 
   FAR_DEVICE void forget() {
     FAR_UNROLL for (int pass = 0; pass < kPasses; pass++) {
-      FAR_UNROLL for (int i = 0; i < kPieceKeys; i++) { FAR_FORGET(fetched_[pass][i]); }
+      FAR_UNROLL for (int i = 0; i < kStripKeys; i++) { FAR_FORGET(fetched_[pass][i]); }
     }
   }
 
-  FAR_DEVICE static Matrix::Operand operand(const char *memory, int k, int c) {
+  FAR_DEVICE static Instruction::Operand operand(const char *memory, int k, int c) {
     return Layout::read_block(memory, Instruction::operand_row(), c, k);
   }
 
  protected:
-  struct Piece {
+  struct Strip {
     u32 key, chunk;
   };
 
-  // body(piece, its fetched chunks)
+  // body(strip, its fetched chunks)
   template <class Body>
-  FAR_DEVICE void for_each_piece(Body body) {
+  FAR_DEVICE void for_each_strip(Body body) {
     FAR_UNROLL for (int pass = 0; pass < kPasses; pass++) {
-      if ((pass + 1) * kThreads > kPieces) {  // As in ChunkCopy::wait.
-        FAR_UNROLL for (int i = 0; i < kPieceKeys; i++) { FAR_OPAQUE("v", fetched_[pass][i]); }
+      if ((pass + 1) * kThreads > kStrips) {  // As in ChunkCopy::wait.
+        FAR_UNROLL for (int i = 0; i < kStripKeys; i++) { FAR_OPAQUE("v", fetched_[pass][i]); }
       }
-      if (has_piece<kThreads, kPieces>(pass)) body(piece_of(pass), fetched_[pass]);
+      if (takes_part<kThreads, kStrips>(pass)) body(strip_of(pass), fetched_[pass]);
     }
   }
 
  private:
-  static constexpr int kPieces = kKeys / kPieceKeys * (kChannels / kChunk);
-  static constexpr int kPasses = kLoads / kPieceKeys;
-  static constexpr u32 kPatchPieces = kKeys % (8 * kPieceKeys) == 0 ? 8 : 4;  // Along the keys.
+  static constexpr int kStrips = kKeys / kStripKeys * (kChannels / kChunk);
+  static constexpr int kPasses = kLoads / kStripKeys;
+  static constexpr u32 kPatchStrips = kKeys % (8 * kStripKeys) == 0 ? 8 : 4;  // Along the keys.
 
   // Sixteen lanes take two chunks of 32 keys: their 8-byte writes then cover the 32 banks exactly. So do eight lanes'
   // 16-byte writes of whole rows, since their keys come from both blocks.
-  FAR_DEVICE static Piece piece_of(u32 pass) {
+  FAR_DEVICE static Strip strip_of(u32 pass) {
     constexpr u32 kRowPatches = kChannels / (2 * kChunk);
     const u32 index = pass * kThreads + thread_index() % kThreads;
-    const u32 patch = index / (2 * kPatchPieces);
-    const u32 own = kPatchPieces == 8 ? swap_bits<1, 2>(index / 2 % 8) : index / 2 % kPatchPieces;
-    return {(patch / kRowPatches * kPatchPieces + own) * kPieceKeys, patch % kRowPatches * 2 + index % 2};
+    const u32 patch = index / (2 * kPatchStrips);
+    const u32 own = kPatchStrips == 8 ? swap_bits<1, 2>(index / 2 % 8) : index / 2 % kPatchStrips;
+    return {(patch / kRowPatches * kPatchStrips + own) * kStripKeys, patch % kRowPatches * 2 + index % 2};
   }
 
-  Chunk fetched_[kPasses][kPieceKeys];
+  Chunk fetched_[kPasses][kStripKeys];
 };
 
 // Rows that serve one product as K does, and another as V does. They are fetched once and written both ways round; each
 // copy is refilled while the other is in use.
-template <int kRows, int kChannels, int kThreads>
-class TwoWayTile : public ValueTile<kRows, kChannels, kThreads> {
-  using Rows = LdsLayout<kRows, kChannels, Instruction::kBlockPadding>;
-  using Columns = ValueTile<kRows, kChannels, kThreads>;
+template <class Instruction, int kWidth, int kRows, int kChannels, int kThreads>
+class TwoWayTile : public ValueTile<Instruction, kWidth, kRows, kChannels, kThreads> {
+  using Rows = LdsLayout<Instruction, kWidth, kRows, kChannels, Instruction::kBlockPadding>;
+  using Columns = ValueTile<Instruction, kWidth, kRows, kChannels, kThreads>;
 
  public:
   static constexpr int kBuffers = 1;
@@ -223,19 +233,20 @@ class TwoWayTile : public ValueTile<kRows, kChannels, kThreads> {
   static constexpr int kBytes = kRowBytes + Columns::kBytes;
 
   FAR_DEVICE void commit_rows(char *memory) {
-    Columns::for_each_piece([&](auto piece, const Chunk *keys) {
-      char *first = memory + Rows::offset(piece.key, piece.chunk * kChunk);
-      FAR_UNROLL for (int i = 0; i < Columns::kPieceKeys; i++) store_in_row(first + Rows::offset(i, 0), keys[i]);
+    Columns::for_each_strip([&](auto strip, const Chunk *keys) {
+      char *first = memory + Rows::offset(strip.key, strip.chunk * kChunkElements<kWidth>);
+      FAR_UNROLL for (int i = 0; i < Columns::kStripKeys; i++)
+          store_in_row<Instruction>(first + Rows::offset(i, 0), keys[i]);
     });
   }
   FAR_DEVICE void commit_columns(char *memory) { Columns::commit(memory + kRowBytes); }
 
-  FAR_DEVICE static Matrix::Operand key_operand(const char *memory, int k, int c) {
+  FAR_DEVICE static Instruction::Operand key_operand(const char *memory, int k, int c) {
     return Rows::read_block(memory, Instruction::operand_row(), k, c);
   }
-  FAR_DEVICE static Matrix::Operand operand(const char *memory, int k, int c) {
+  FAR_DEVICE static Instruction::Operand operand(const char *memory, int k, int c) {
     return Columns::operand(memory + kRowBytes, k, c);
   }
 };
 
-}  // namespace far
+}  // namespace far::amd

@@ -3,7 +3,7 @@
 #pragma once
 
 #define FAR_WAVE_SIZE 64
-#include "arch/amdgcn.h"
+#include "arch/amd_matrix.h"
 #include "tiles/cdna.h"
 
 namespace far {
@@ -16,6 +16,7 @@ constexpr const far_wide_tile *kFamilyWideTiles = far_cdna_wide_tiles;
 struct Instruction {
   using Operand = Vector<u32, 2>;
 
+  static constexpr int kOperandBytes = kHalfBytes;
   static constexpr int kIssueWidth = 1;
 
   // For 8-byte reads.
@@ -47,6 +48,7 @@ struct Instruction {
   }
 };
 
-}  // namespace far
+using Matrix = AmdMatrix<Instruction>;
+static_assert(MatrixUnit<Matrix>);
 
-#include "arch/amd_matrix.h"
+}  // namespace far

@@ -18,7 +18,7 @@ struct Instruction : Wmma {
   };
 
   // The row that a lane supplies as A. Interleaving undoes the result's, leaving each lane eight rows in sequence.
-  FAR_DEVICE static u32 operand_row() { return lane_index() % 2 * kChunk + lane_index() % FAR_BLOCK / 2; }
+  FAR_DEVICE static u32 operand_row() { return lane_index() % 2 * kLaneElements + lane_index() % FAR_BLOCK / 2; }
   FAR_DEVICE static u32 operand_column() { return 0; }
 
   FAR_DEVICE static Operand read(const char *row) { return {load_as<Chunk>(row), load_as<Chunk>(row + kChunkBytes)}; }
@@ -47,6 +47,7 @@ struct Instruction : Wmma {
   }
 };
 
-}  // namespace far
+using Matrix = AmdMatrix<Instruction>;
+static_assert(MatrixUnit<Matrix>);
 
-#include "arch/amd_matrix.h"
+}  // namespace far

@@ -17,7 +17,7 @@ struct Instruction : Wmma {
   using Operand = Chunk;
 
   FAR_DEVICE static u32 operand_row() { return lane_index() % FAR_BLOCK; }
-  FAR_DEVICE static u32 operand_column() { return lane_index() / FAR_BLOCK * kChunk; }
+  FAR_DEVICE static u32 operand_column() { return lane_index() / FAR_BLOCK * kLaneElements; }
 
   FAR_DEVICE static Operand read(const char *row) { return load_as<Operand>(row); }
   FAR_DEVICE static Operand join(Operand own) { return own; }
@@ -34,6 +34,7 @@ struct Instruction : Wmma {
   }
 };
 
-}  // namespace far
+using Matrix = AmdMatrix<Instruction>;
+static_assert(MatrixUnit<Matrix>);
 
-#include "arch/amd_matrix.h"
+}  // namespace far

@@ -2,11 +2,12 @@
 #pragma once
 
 #define FAR_WAVE_SIZE 32
-#include "arch/amdgcn.h"
+#include "arch/amd_matrix.h"
 
 namespace far {
 
 struct Wmma {
+  static constexpr int kOperandBytes = kHalfBytes;
   static constexpr int kIssueWidth = 2;  // Simple fp32 instructions at once.
 
   // For 16-byte reads.

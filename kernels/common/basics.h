@@ -20,8 +20,10 @@ enum class Mode { plain, key_mask, general, paged };
 FAR_DEVICE constexpr bool has_options(Mode mode) { return mode == Mode::general || mode == Mode::paged; }
 
 constexpr int kHalfBytes = 2;
-constexpr int kChunkBytes = 16;                                       // The widest access.
-constexpr int kChunk = kChunkBytes / kHalfBytes;                      // In 16-bit elements.
+constexpr int kChunkBytes = 16;  // The widest access.
+template <int kBytes>
+constexpr int kChunkElements = kChunkBytes / kBytes;
+constexpr int kHeadSizeStep = 8;                                      // Every head size is a multiple.
 constexpr int kLaneElements = FAR_BLOCK * FAR_BLOCK / FAR_WAVE_SIZE;  // A lane's share of a block of results.
 
 template <Dtype kDtype>
@@ -32,6 +34,15 @@ constexpr float kNan = __builtin_nanf("");
 constexpr float kLowest = -3.40282347e38f;
 constexpr float kLog2e = 1.44269504f;
 constexpr float kLn2 = 0.693147181f;
+
+template <class A, class B>
+constexpr bool kIsSame = false;
+template <class T>
+constexpr bool kIsSame<T, T> = true;
+
+// T is Wanted, or a reference to it.
+template <class T, class Wanted>
+concept Like = kIsSame<T, Wanted> || kIsSame<T, Wanted &> || kIsSame<T, const Wanted &> || kIsSame<T, Wanted &&>;
 
 template <class T>
 FAR_DEVICE constexpr T smaller(T a, T b) {

@@ -48,9 +48,17 @@ struct StepOffset<Mode::general> {
   using Type = u64;
 };
 
-// S gives kRows per workgroup, kKeys per step, kMode, and whether the problem is kTransposed (see
-// far_backward_kernel_args). Keys count from the sequence's first.
+// A shape is everything that is fixed when a kernel is compiled. Every loop's has these.
 template <class S>
+concept WorkShape = requires {
+  { S::kRows } -> Like<int>;  // Per workgroup.
+  { S::kKeys } -> Like<int>;  // Per step.
+  { S::kMode } -> Like<Mode>;
+  { S::kTransposed } -> Like<bool>;  // See far_backward_kernel_args.
+};
+
+// Keys count from the sequence's first.
+template <WorkShape S>
 class Work {
  public:
   int batch, key_head, split;

@@ -29,7 +29,8 @@ FAR_DEVICE void copy_in_units(const far_backward_kernel_args &args, Row row, u32
   float largest = 0x1p-24f;
   for_each_own_chunk<Dtype::fp16>(args.problem, [&](u32 byte) {
     const Chunk chunk = load_as<Chunk>(row.in(args.partner) + byte);
-    FAR_UNROLL for (int i = 0; i < kChunk; i++) largest = fast_max(largest, __builtin_fabsf(element(chunk, i)));
+    FAR_UNROLL for (int i = 0; i < kChunkElements<kHalfBytes>; i++) largest =
+        fast_max(largest, __builtin_fabsf(element(chunk, i)));
   });
   FAR_UNROLL for (u32 lanes = 1; lanes < FAR_DELTA_LANES; lanes *= 2) {
     largest = fast_max(largest, from_lane_xor(largest, lanes));
@@ -41,7 +42,7 @@ FAR_DEVICE void copy_in_units(const far_backward_kernel_args &args, Row row, u32
   for_each_own_chunk<Dtype::fp16>(args.problem, [&](u32 byte) {
     const Chunk chunk = load_as<Chunk>(row.in(args.partner) + byte);
     Chunk scaled;
-    FAR_UNROLL for (int i = 0; i < kChunk; i += 2) {
+    FAR_UNROLL for (int i = 0; i < kChunkElements<kHalfBytes>; i += 2) {
       scaled[i / 2] = pack<Dtype::fp16>(element(chunk, i) * inverse, element(chunk, i + 1) * inverse);
     }
     store_as(row.in(args.gradients[0]) + byte, scaled);

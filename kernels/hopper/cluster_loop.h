@@ -21,8 +21,8 @@ struct ClusterShape {
 
 template <class S>
 class ClusterLoop {
-  using Queries = RowTile<FAR_BLOCK, S::kHeadSize, S::kThreads>;
-  using Keys = ValueTile<FAR_BLOCK, S::kHeadSize, FAR_WAVE_SIZE>;  // And values.
+  using Queries = Matrix::RowTile<kHalfBytes, FAR_BLOCK, S::kHeadSize, S::kThreads>;
+  using Keys = Matrix::ValueTile<kHalfBytes, FAR_BLOCK, S::kHeadSize, FAR_WAVE_SIZE>;  // And values.
   static constexpr int kStageBytes = 2 * Keys::kBytes, kRingBytes = S::kStages * kStageBytes;
   using Merge = ClusterMerge<S, kRingBytes>;
 
@@ -109,7 +109,7 @@ class ClusterLoop {
   struct QueryRows {
     const ClusterLoop &loop;
     FAR_DEVICE bool has(u32 row, u32 chunk) const {
-      return row < loop.head_.rows && chunk * kChunk < loop.args_.head_size;
+      return row < loop.head_.rows && chunk * kChunkElements<kHalfBytes> < loop.args_.head_size;
     }
     FAR_DEVICE const char *address(u32 row, u32 chunk, u32 further) const {
       return loop.head_.row(row + further).in(loop.args_.q) + chunk * kChunkBytes;

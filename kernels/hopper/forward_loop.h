@@ -197,7 +197,7 @@ class HopperLoop : Consumer<S> {
     float *destination = args_.problem.partial_out + partial * S::kHeadSize + Matrix::first_column();
     FAR_UNROLL for (int i = 0; i < 2 * S::kChannelBlocks; i++) {
       const int e = i % 2 * 4 + 2 * r;
-      store_as(destination + i * kChunk, Vector<float, 2>{out_[i / 2][e], out_[i / 2][e + 1]});
+      store_as(destination + i * FAR_BLOCK / 2, Vector<float, 2>{out_[i / 2][e], out_[i / 2][e + 1]});
     }
     if (Matrix::first_column() == 0) args_.problem.partial_states[partial] = state;
   }

@@ -6,8 +6,7 @@
 
 namespace far {
 
-// S is as Work wants it.
-template <class S>
+template <WorkShape S>
 class Schedule {
  public:
   FAR_DEVICE explicit Schedule(const far_hopper_kernel_args &args)

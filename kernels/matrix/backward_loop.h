@@ -16,6 +16,7 @@ namespace far {
 template <Dtype dtype, int head_size, far_backward_tile tile, Mode mode, bool transposed>
 struct BackwardShape {
   static constexpr Dtype kDtype = dtype;
+  static constexpr int kOperandBytes = kElementBytes<dtype>;
   static constexpr Mode kMode = mode;
   static constexpr bool kTransposed = transposed;
   static constexpr far_backward_tile kTile = tile;
@@ -71,8 +72,9 @@ struct WaveLayout {
 
 template <class S>
 class BackwardLoop {
-  using Passing = TwoWayTile<S::kKeys, S::kHeadSize, S::kThreads / 2>;  // Half of the waves stage each operand.
-  using Own = WaveQueries<S>;
+  using Passing = Matrix::TwoWayTile<S::kOperandBytes, S::kKeys, S::kHeadSize,
+                                     S::kThreads / 2>;  // Half of the waves stage each operand.
+  using Own = Matrix::WaveQueries<S>;
   using Scores = WaveScores<S>::Scores;
   using Sums = WaveSums<S>;
   using Layout = WaveLayout<S>;
@@ -108,7 +110,7 @@ class BackwardLoop {
         work_in_pairs(step);
       }
     }
-    if constexpr (!kFetchesIntoRegisters) passing_.commit_rows(nullptr);  // The last step's empty fetch.
+    if constexpr (!Matrix::kFetchesIntoRegisters) passing_.commit_rows(nullptr);  // The last step's empty fetch.
     if constexpr (!S::kTransposed) subtract_residues();
     FAR_UNROLL for (int i = 0; i < S::kGradients; i++) store(sums_[i], S::kRoles == 1 ? i : paired_gradient());
   }
@@ -346,13 +348,13 @@ class BackwardLoop {
   FAR_DEVICE void fetch(Step step) {
     derivatives_.fetch(step);
     passing_.fetch(passing_memory(next_buffer(), half_),
-                   work_.key_rows(staged_, step.head, step.key, S::kKeys, 0, channels(half_) * kHalfBytes));
+                   work_.key_rows(staged_, step.head, step.key, S::kKeys, 0, channels(half_) * S::kOperandBytes));
   }
 
   // When a step fetches the next. A fetch into registers comes first, unless a wait for a mask's loads would drain it.
   // Copies hide their addresses' arithmetic among the products, and cost role 1 nothing while it waits for role 0.
   enum class Moment { start, after_first_product, after_second_product, before_sums };
-  static constexpr Moment kFetchMoment = kFetchesIntoRegisters
+  static constexpr Moment kFetchMoment = Matrix::kFetchesIntoRegisters
                                              ? (has_options(S::kMode) ? Moment::before_sums : Moment::start)
                                          : S::kRoles == 2     ? Moment::before_sums
                                          : S::kHeadSize <= 80 ? Moment::after_second_product
@@ -364,7 +366,7 @@ class BackwardLoop {
     if constexpr (kNow == kFetchMoment) {
       passing_.forget();
       const Step next = steps_.after(step);
-      if constexpr (!kFetchesIntoRegisters) {
+      if constexpr (!Matrix::kFetchesIntoRegisters) {
         fetch({next.head, smaller(next.key, work_.key_end)});
       } else if (steps_.has(next)) {
         fetch(next);

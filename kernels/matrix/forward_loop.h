@@ -1,17 +1,21 @@
 // The forward pass for every matrix unit, up to head size 256. A wave owns some rows and keeps their outputs in
-// registers; K and V pass through shared memory. docs/architecture.md lists what an arch header provides.
+// registers; K and V pass through shared memory.
 #pragma once
 
+#include "common/key_blocks.h"
 #include "matrix/key_mask.h"
 #include "matrix/key_stream.h"
 #include "matrix/wave_rows.h"
 
 namespace far {
 
-// Everything that is fixed when a kernel is compiled.
+template <class S>
+concept ForwardLoopShape = WaveRowsShape<S> && StationaryShape<S> && S::kKeys == S::kKeyBlocks * FAR_BLOCK;
+
 template <Dtype dtype, int head_size, far_tile tile, Mode mode>
 struct ForwardShape {
   static constexpr Dtype kDtype = dtype;
+  static constexpr int kOperandBytes = kElementBytes<dtype>;
   static constexpr Mode kMode = mode;
   static constexpr bool kTransposed = false;
   static constexpr far_tile kTile = tile;
@@ -31,13 +35,15 @@ struct ForwardShape {
   FAR_DEVICE static constexpr int first_channel(int block) { return block * FAR_BLOCK; }
 };
 
-template <class S>
+template <ForwardLoopShape S, KeyBlockIterator<S> Blocks = KeyBlocks<S>>
 class ForwardLoop {
   // Kernels with options have 64-bit offsets, and larger heads leave no registers.
-  static constexpr bool kHoldsOffsets = kFetchesIntoRegisters && !has_options(S::kMode) && S::kHeadSize <= 128;
-  using Keys = KeyStream<S, RowTile<S::kKeys, S::kHeadSize, S::kThreads>, kHoldsOffsets>;
-  using Values = KeyStream<S, ValueTile<S::kKeys, S::kHeadSize, S::kThreads>, kHoldsOffsets>;
-  using Queries = WaveQueries<S>;
+  static constexpr bool kHoldsOffsets = Matrix::kFetchesIntoRegisters && !has_options(S::kMode) && S::kHeadSize <= 128;
+  using Keys =
+      KeyStream<S, Matrix::RowTile<S::kOperandBytes, S::kKeys, S::kHeadSize, S::kThreads>, Blocks, kHoldsOffsets>;
+  using Values =
+      KeyStream<S, Matrix::ValueTile<S::kOperandBytes, S::kKeys, S::kHeadSize, S::kThreads>, Blocks, kHoldsOffsets>;
+  using Queries = Matrix::WaveQueries<S>;
   using Operand = Matrix::Operand;
 
  public:
@@ -49,21 +55,23 @@ class ForwardLoop {
   // K and V have one buffer each, and each is fetched while the other is in use. The barrier that publishes one also
   // tells the workgroup that the other is free.
   FAR_DEVICE void run() {
+    const Blocks blocks(args_, work_);
     fetch_queries();
-    keys_.start(work_, args_.k, args_.head_size);
-    values_.start(work_, args_.v, args_.value_head_size);
-    if (work_.key_begin < work_.key_end) fetch_keys(work_.key_begin);
+    keys_.start(work_, args_.k, args_.head_size, blocks.first().key);
+    values_.start(work_, args_.v, args_.value_head_size, blocks.first().key);
+    if (blocks.has(blocks.first())) fetch_keys(blocks.first().key);
     rows_.begin();
     queries_.finish(query_memory());
 
-    for (int key = work_.key_begin; key < work_.key_end; key += S::kKeys) {
+    for (auto block = blocks.first(); blocks.has(block); block = blocks.after(block)) {
+      const int key = block.key;
       publish_keys();
       fetch_values(key);
       score();
       mask(key);  // Before the next fetch, which a wait for the mask's own loads would drain.
 
       publish_values();
-      if (key + S::kKeys < work_.key_end) fetch_keys(key + S::kKeys);
+      if (blocks.has(blocks.after(block))) fetch_keys(blocks.after(block).key);
       softmax(key);
       accumulate();
     }

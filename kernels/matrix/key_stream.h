@@ -1,4 +1,4 @@
-// A Tile of K or V that is fetched for each step in turn, from the workgroup's first.
+// A Tile of K or V that is fetched for each of a KeyBlockIterator's Blocks in turn, from the one given to start().
 #pragma once
 
 #include "common/work.h"
@@ -6,22 +6,22 @@
 namespace far {
 
 // Works out each step's addresses anew, which holds the fewest registers.
-template <class S, class Tile, bool kHoldsOffsets>
+template <class S, class Tile, class Blocks, bool kHoldsOffsets>
 class KeyStream : public Tile {
  public:
-  FAR_DEVICE void start(const Work<S> &, const far_kernel_tensor &, int) {}
+  FAR_DEVICE void start(const Work<S> &, const far_kernel_tensor &, int, int) {}
 
   FAR_DEVICE void fetch(char *memory, const Work<S> &work, const far_kernel_tensor &tensor, int channels, int key) {
-    Tile::fetch(memory, work.key_rows(tensor, work.key_head, key, S::kKeys, 0, channels * kHalfBytes));
+    Tile::fetch(memory, work.key_rows(tensor, work.key_head, key, S::kKeys, 0, channels * Tile::kOperandBytes));
   }
 };
 
 // Holds a register for each load's offset and moves their scalar base, so a whole step costs no vector instruction.
-template <class S, class Tile>
-class KeyStream<S, Tile, true> : public Tile {
+template <class S, class Tile, class Blocks>
+class KeyStream<S, Tile, Blocks, true> : public Tile {
  public:
-  FAR_DEVICE void start(const Work<S> &work, const far_kernel_tensor &tensor, int channels) {
-    const auto rows = rows_at(work, tensor, channels, work.key_begin);
+  FAR_DEVICE void start(const Work<S> &work, const far_kernel_tensor &tensor, int channels, int key) {
+    const auto rows = rows_at(work, tensor, channels, key);
     first_row_ = rows.first_row();
     step_bytes_ = static_cast<u32>(tensor.token_stride) * S::kKeys;
     FAR_UNROLL for (int i = 0; i < Tile::kLoads; i++) {
@@ -31,6 +31,7 @@ class KeyStream<S, Tile, true> : public Tile {
   }
 
   FAR_DEVICE void fetch(char *, const Work<S> &work, const far_kernel_tensor &tensor, int channels, int key) {
+    if constexpr (!Blocks::kConsecutive) first_row_ = rows_at(work, tensor, channels, key).first_row();
     if (key + S::kKeys > work.key_end) {  // The last step, so the offsets may stay cut.
       FAR_OPTIONAL_BRANCH();
       const u32 last = rows_at(work, tensor, channels, key).last_offset();
@@ -45,7 +46,7 @@ class KeyStream<S, Tile, true> : public Tile {
 
  private:
   FAR_DEVICE static KeyRows<u32> rows_at(const Work<S> &work, const far_kernel_tensor &tensor, int channels, int key) {
-    return work.key_rows(tensor, work.key_head, key, S::kKeys, 0, channels * kHalfBytes);
+    return work.key_rows(tensor, work.key_head, key, S::kKeys, 0, channels * Tile::kOperandBytes);
   }
 
   const char *first_row_;

@@ -12,8 +12,12 @@ FAR_DEVICE far_softmax_state whole_row(far_softmax_state lane) {
   return {lane.max, Matrix::row_sum(lane.sum), kSumsRoundedWeights<kDtype> ? Matrix::row_sum(lane.rounded_sum) : 0.0f};
 }
 
-// S also gives the wave's kChannelBlocks.
 template <class S>
+concept WaveRowsShape = WaveShape<S> && !S::kTransposed && requires(int block) {
+  { S::first_channel(block) } -> Like<int>;  // Where a block of the wave's output starts.
+};
+
+template <WaveRowsShape S>
 class WaveRows : public WaveScores<S> {
   using Base = WaveScores<S>;
   using Base::args_, Base::work_;
@@ -90,7 +94,7 @@ class WaveRows : public WaveScores<S> {
     });
   }
 
-  // `states` must hold whole sums by now. Output block c starts at channel S::first_channel(c).
+  // `states` must hold whole sums by now.
   FAR_DEVICE void store() {
     for_each_row([&](int q, int r) {
       const int index = fresh(row_index(q, r));

@@ -4,11 +4,26 @@
 // Matrix::lane_row(e), at key or channel Matrix::first_column() + Matrix::column(e).
 #pragma once
 
+#include "arch/matrix_unit.h"
 #include "common/mask.h"
 #include "common/softmax.h"
 #include "common/work.h"
 
 namespace far {
+
+// What every matrix loop asks of its shape. Blocks are FAR_BLOCK wide, and count for one wave.
+template <class S>
+concept WaveShape = WorkShape<S> && MatrixUnit<Matrix> && requires {
+  { S::kDtype } -> Like<Dtype>;
+  { S::kOperandBytes } -> Like<int>;  // Per element of Q, K and V, in global memory and in LDS.
+  { S::kThreads } -> Like<int>;
+  { S::kQueryBlocks } -> Like<int>;
+  { S::kKeyBlocks } -> Like<int>;
+  { S::kChannelBlocks } -> Like<int>;
+  { S::kReadAhead } -> Like<int>;   // See pipeline().
+  { S::first_row() } -> Like<int>;  // The wave's, in the workgroup's tile.
+  S::kTile;                         // The row of the tile table, by which the planner sizes NVIDIA's LDS.
+};
 
 // use(i, j, read(i, j)) over a grid, with each shared-memory read issued kReadAhead uses early.
 template <int kOuter, int kInner, int kReadAhead, class Read, class Use>
@@ -36,15 +51,14 @@ FAR_DEVICE void finish_product([[maybe_unused]] Matrix::Block (&blocks)[kOuter][
 FAR_DEVICE void store_floats(float *row, int channel, const Matrix::Block &block, int r, int channels, float factor) {
   FAR_UNROLL for (int e = 0; e < kLaneElements; e += 2) {
     const int lane_channel = channel + Matrix::first_column();
-    // Head sizes are whole chunks, so testing the chunk lets neighbouring stores merge.
-    if (Matrix::lane_row(e) == r && lane_channel + Matrix::column(e) / kChunk * kChunk < channels) {
+    // Testing only each multiple of kHeadSizeStep lets neighbouring stores merge.
+    if (Matrix::lane_row(e) == r && lane_channel + Matrix::column(e) / kHeadSizeStep * kHeadSizeStep < channels) {
       store_as(row + lane_channel + Matrix::column(e), Vector<float, 2>{block[e] * factor, block[e + 1] * factor});
     }
   }
 }
 
-// S gives the wave's kQueryBlocks and kKeyBlocks, and first_row(), its place in the workgroup's tile.
-template <class S>
+template <WaveShape S>
 class WaveScores {
   // With many rows to a lane, finding their options in each step is cheaper than the registers that would hold them.
   static constexpr bool kHoldsOptions =

@@ -5,13 +5,27 @@
 // and V streams through. No product is computed twice.
 #pragma once
 
+#include "common/key_blocks.h"
 #include "matrix/wave_rows.h"
 
 namespace far {
 
+template <class S>
+concept WideLoopShape = WaveRowsShape<S> && requires {
+  { S::kWaves } -> Like<int>;
+  { S::kBuffers } -> Like<int>;
+  { S::kScoreChannels } -> Like<int>;  // In a slab of Q and K.
+  { S::kValueKeys } -> Like<int>;      // In a slab of V, by
+  { S::kValueChannels } -> Like<int>;  // so many channels,
+  { S::kSlabBlocks } -> Like<int>;     // of which a wave takes so many blocks.
+  { S::kChannelSlabs } -> Like<int>;   // Slabs of V across its channels,
+  { S::kValueSlabs } -> Like<int>;     // and in a step.
+};
+
 template <Dtype dtype, far_wide_tile tile, Mode mode>
 struct WideShape {
   static constexpr Dtype kDtype = dtype;
+  static constexpr int kOperandBytes = kElementBytes<dtype>;
   static constexpr Mode kMode = mode;
   static constexpr bool kTransposed = false;
   static constexpr far_wide_tile kTile = tile;
@@ -42,27 +56,35 @@ struct WideShape {
   }
 };
 
-template <class S>
+template <WideLoopShape S, KeyBlockIterator<S> Blocks = KeyBlocks<S>>
 class WideLoop {
-  using Queries = RowTile<S::kRows, S::kScoreChannels, S::kThreads>;
-  using Keys = RowTile<S::kKeys, S::kScoreChannels, S::kThreads>;
-  using Weights = RowTile<S::kRows, S::kKeys, S::kThreads>;
-  using Values = ValueTile<S::kValueKeys, S::kValueChannels, S::kThreads>;
+  using Queries = Matrix::RowTile<S::kOperandBytes, S::kRows, S::kScoreChannels, S::kThreads>;
+  using Keys = Matrix::RowTile<S::kOperandBytes, S::kKeys, S::kScoreChannels, S::kThreads>;
+  using Weights = Matrix::RowTile<kHalfBytes, S::kRows, S::kKeys, S::kThreads>;
+  using Values = Matrix::ValueTile<S::kOperandBytes, S::kValueKeys, S::kValueChannels, S::kThreads>;
   using Operand = Matrix::Operand;
+  using ChunkCopy = Matrix::ChunkCopy;
+  static constexpr int kChunk = kChunkElements<S::kOperandBytes>;
   using RowFloats = float[S::kQueryBlocks][Matrix::kLaneRows];
 
  public:
   using Args = far_forward_kernel_args;
 
   FAR_DEVICE WideLoop(const Args &args, const Work<S> &work)
-      : args_(args), work_(work), rows_(args, work_), query_row_(work_.row(thread_index() / kRowThreads).in(args.q)) {}
+      : args_(args),
+        work_(work),
+
+        rows_(args, work_),
+        query_row_(work_.row(thread_index() / kRowThreads).in(args.q)) {}
 
   // Each slab is fetched while the one before it is in use.
   FAR_DEVICE void run() {
-    if (work_.key_begin < work_.key_end) fetch_score_slab(work_.key_begin, 0);
+    const Blocks blocks(args_, work_);
+    if (blocks.has(blocks.first())) fetch_score_slab(blocks.first().key, 0);
     rows_.begin();
 
-    for (int key = work_.key_begin; key < work_.key_end; key += S::kKeys) {
+    for (auto block = blocks.first(); blocks.has(block); block = blocks.after(block)) {
+      const int key = block.key;
       rows_.for_each_score([](float, int, int, int) { return 0.0f; });
       publish_score_slab(0);
       _Pragma("unroll 1") for (int channel = S::kScoreChannels; channel < args_.head_size;
@@ -83,7 +105,7 @@ class WideLoop {
           fetch_value_slab(key, slab + 1);
         } else {
           forget_score_slab();
-          if (key + S::kKeys < work_.key_end) fetch_score_slab(key + S::kKeys, 0);
+          if (blocks.has(blocks.after(block))) fetch_score_slab(blocks.after(block).key, 0);
         }
         accumulate(slab);
       }
@@ -219,11 +241,12 @@ class WideLoop {
 
   FAR_DEVICE void fetch_score_slab(int key, int first_channel) {
     for_each_query_copy(first_channel, [&](ChunkCopy &copy, u32 offset, int channel, bool present) {
-      copy.start(next_buffer() + offset, query_row_ + (present ? channel * kHalfBytes : 0), present);
+      copy.start(next_buffer() + offset, query_row_ + (present ? channel * S::kOperandBytes : 0), present);
     });
     const int channels = smaller(args_.head_size - first_channel, S::kScoreChannels);
-    keys_.fetch(next_buffer() + Queries::kBytes, work_.key_rows(args_.k, work_.key_head, key, S::kKeys,
-                                                                first_channel * kHalfBytes, channels * kHalfBytes));
+    keys_.fetch(next_buffer() + Queries::kBytes,
+                work_.key_rows(args_.k, work_.key_head, key, S::kKeys, first_channel * S::kOperandBytes,
+                               channels * S::kOperandBytes));
   }
 
   FAR_DEVICE void publish_score_slab(int first_channel) {
@@ -246,8 +269,8 @@ class WideLoop {
     const int key = smaller(step_key + slab / S::kChannelSlabs * S::kValueKeys, work_.key_end - 1);
     const int channel = smaller(slab % S::kChannelSlabs * S::kValueChannels, args_.value_head_size - kChunk);
     const int channels = smaller(args_.value_head_size - channel, S::kValueChannels);
-    values_.fetch(next_buffer(), work_.key_rows(args_.v, work_.key_head, key, S::kValueKeys, channel * kHalfBytes,
-                                                channels * kHalfBytes));
+    values_.fetch(next_buffer(), work_.key_rows(args_.v, work_.key_head, key, S::kValueKeys, channel * S::kOperandBytes,
+                                                channels * S::kOperandBytes));
   }
 
   // Makes the fetched slab the current one. With one buffer, its readers must finish first, unless a barrier has
@@ -263,7 +286,7 @@ class WideLoop {
   static constexpr int kBufferBytes = FAR_LARGER(Queries::kBytes + Keys::kBytes, Values::kBytes);
   static constexpr int kSharedBytes =
       S::kBuffers * kBufferBytes + Weights::kBytes + S::kRows * S::kWaves * sizeof(float);
-  static_assert(S::kBuffers == 2 || kFetchesIntoRegisters);
+  static_assert(S::kBuffers == 2 || Matrix::kFetchesIntoRegisters);
 
   FAR_DEVICE static char *memory() { return shared_memory<kSharedBytes, FAR_NVIDIA_WIDE_SHARED_BYTES(S::kTile)>(); }
   FAR_DEVICE static char *weight_memory() { return memory() + S::kBuffers * kBufferBytes; }

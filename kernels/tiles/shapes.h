@@ -91,8 +91,9 @@ typedef struct far_alternatives {
   far_backward_tile_set backward[FAR_BACKWARD_ALTERNATIVE_SIZES]; /* Tiling 1. */
 } far_alternatives;
 
-/* NVIDIA kernels take their shared memory at launch. Rows of 16-bit elements are padded by 16 bytes there. */
-#define FAR_NVIDIA_ROWS(rows, columns) ((rows) * (2 * (columns) + 16))
+/* NVIDIA kernels take their shared memory at launch. Rows are padded by 16 bytes there. */
+#define FAR_NVIDIA_ROWS_OF(element_bytes, rows, columns) ((rows) * ((element_bytes) * (columns) + 16))
+#define FAR_NVIDIA_ROWS(rows, columns) FAR_NVIDIA_ROWS_OF(2, rows, columns)
 #define FAR_LARGER(a, b) ((a) > (b) ? (a) : (b))
 
 /* Q, K, V and one step of a key mask. */

@@ -24,7 +24,7 @@ struct ThreadLayout {
   FAR_DEVICE static void set(Scores &scores, int r, int c, float value) { scores[r][c] = value; }
 };
 
-template <class S>
+template <VectorLoopShape S>
 class VectorBackwardLoop {
   using Products = VectorProducts<S>;
   using Arithmetic = Derivatives<S, ThreadLayout<S>>;

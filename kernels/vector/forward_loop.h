@@ -1,12 +1,13 @@
 // The forward pass on the vector unit.
 #pragma once
 
+#include "common/key_blocks.h"
 #include "vector/products.h"
 #include "vector/rows.h"
 
 namespace far {
 
-template <class S>
+template <VectorLoopShape S, KeyBlockIterator<S> Blocks = KeyBlocks<S>>
 class VectorLoop {
   using Products = VectorProducts<S>;
 
@@ -23,10 +24,12 @@ class VectorLoop {
         v_(args.v) {}
 
   FAR_DEVICE void run() {
-    if (work_.key_begin < work_.key_end) products_.fetch_score_slab(queries_, keys(work_.key_begin));
+    const Blocks blocks(args_, work_);
+    if (blocks.has(blocks.first())) products_.fetch_score_slab(queries_, keys(blocks.first().key));
     rows_.begin();
 
-    for (int key = work_.key_begin; key < work_.key_end; key += S::kKeys) {
+    for (auto block = blocks.first(); blocks.has(block); block = blocks.after(block)) {
+      const int key = block.key;
       products_.score(rows_.scores, queries_, keys(key), [&] { products_.fetch_value_slab(values(key)); });
 
       rows_.scale_and_cap();
@@ -36,7 +39,8 @@ class VectorLoop {
       rows_.softmax();
       rows_.drop(key);
 
-      const int next = key + S::kKeys < work_.key_end ? key + S::kKeys : key;  // After the last step, in vain.
+      const int next =
+          blocks.has(blocks.after(block)) ? blocks.after(block).key : key;  // After the last step, in vain.
       products_.accumulate(rows_.out, rows_.scores, values(key),
                            [&] { products_.fetch_score_slab(queries_, keys(next)); });
     }

@@ -11,6 +11,22 @@
 
 namespace far {
 
+template <class S>
+concept VectorLoopShape = WorkShape<S> && has_options(S::kMode) && requires(int r) {
+  typename S::Word;            // A Words.
+  typename S::KeyColumns;      // How a row's lanes divide the keys,
+  typename S::ChannelColumns;  // and the channels: each a Columns.
+  { S::kDtype } -> Like<Dtype>;
+  { S::kTile } -> Like<far_vector_tile>;
+  { S::kThreads } -> Like<int>;
+  { S::kRowLanes } -> Like<int>;
+  { S::kThreadRows } -> Like<int>;
+  { S::kThreadKeys } -> Like<int>;
+  { S::kThreadChannels } -> Like<int>;
+  { S::row_lane() } -> Like<int>;    // This thread among those of its rows.
+  { S::row_index(r) } -> Like<int>;  // Its r-th row, in the workgroup's tile.
+};
+
 template <Dtype dtype, int value_head_size, far_vector_tile tile, Mode mode, bool transposed = false>
 struct VectorShape {
   using Word = Words<dtype>;
@@ -59,7 +75,7 @@ struct PassingRows {
 
 // Each slab is fetched into registers while the one before it is in use. So a product's first slab must have been
 // fetched already, and `fetch_next` does that for the product that follows.
-template <class S>
+template <VectorLoopShape S>
 class VectorProducts {
   using Word = S::Word;
   using ScoreSlab = Slab<S, S::kKeys, S::kScoreChunks, typename S::KeyColumns>;

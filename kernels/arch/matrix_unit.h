@@ -1,0 +1,68 @@
+// What the matrix loops ask of a family. Its header defines one such type, `Matrix`.
+#pragma once
+
+#include "common/basics.h"
+
+namespace far {
+
+// Products of 16 x 16 blocks. A lane holds kLaneElements of a block of results: element e is in row
+// query(lane_row(e)) and column first_column() + column(e). Elements 2i and 2i + 1 are neighbouring columns.
+template <class M>
+concept MatrixProducts = requires(typename M::Block block, typename M::Operand operand, int index, float value,
+                                  char *row, u32 (*pack_pair)(float, float)) {
+  { M::kLaneRows } -> Like<int>;    // How many rows a lane has elements of.
+  { M::kIssueWidth } -> Like<int>;  // How many simple fp32 instructions issue together.
+  { M::lane_row(index) } -> Like<int>;
+  { M::query(index) } -> Like<int>;
+  { M::first_column() } -> Like<int>;
+  { M::column(index) } -> Like<int>;
+  { M::row_max(value) } -> Like<float>;  // Over the lanes of a row.
+  { M::row_sum(value) } -> Like<float>;
+  { M::template multiply_add<Dtype::fp16>(operand, operand, block) } -> Like<typename M::Block>;
+  { M::template weight_operand<Dtype::fp16>(block) } -> Like<typename M::Operand>;  // P or dS, rounded.
+  M::store_row(row, block, index, index, pack_pair);
+  M::keep_order();  // No instruction is scheduled across this.
+};
+
+// Staging takes a tile from global memory to LDS. fetch(lds, rows) starts the loads, from a KeyRows or its like, and a
+// commit completes the tile, which a barrier must then publish. forget() ends the life of the fetched registers.
+template <class Tile>
+concept StagedTile = requires(Tile tile) {
+  { Tile::kOperandBytes } -> Like<int>;
+  { Tile::kBytes } -> Like<int>;  // Of LDS.
+  tile.forget();
+};
+
+// Read along its rows, as K is in S = Q K'. Operands are named by block of rows and block of channels.
+template <class Tile, class M>
+concept RowOperands = StagedTile<Tile> && requires(const char *lds, int block) {
+  { Tile::key_operand(lds, block, block) } -> Like<typename M::Operand>;
+};
+
+// Read along its columns, as V is in O = P V.
+template <class Tile, class M>
+concept ColumnOperands = StagedTile<Tile> && requires(const char *lds, int block) {
+  { Tile::operand(lds, block, block) } -> Like<typename M::Operand>;
+  { Tile::channel_offset(block) } -> Like<u32>;
+};
+
+// A tile's arguments are the bytes of an element, its rows, its channels and the threads that stage it.
+template <class M>
+concept MatrixUnit = MatrixProducts<M> && RowOperands<typename M::template RowTile<kHalfBytes, 32, 32, 64>, M> &&
+                     ColumnOperands<typename M::template ValueTile<kHalfBytes, 32, 32, 64>, M> &&
+                     RowOperands<typename M::template TwoWayTile<kHalfBytes, 32, 32, 64>, M> &&
+                     ColumnOperands<typename M::template TwoWayTile<kHalfBytes, 32, 32, 64>, M> && requires {
+                       {
+                         M::kFetchesIntoRegisters
+                       } -> Like<bool>;        // Or else by asynchronous copies, straight into LDS.
+                       typename M::ChunkCopy;  // Stages one chunk.
+                     };
+
+// What Matrix::WaveQueries, which holds a wave's rows of the stationary operand, asks of a shape.
+template <class S>
+concept StationaryShape = requires {
+  { S::kHeadSize } -> Like<int>;
+  { S::kResidentQueries } -> Like<bool>;  // See far_tile.
+};
+
+}  // namespace far
