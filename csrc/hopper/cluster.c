@@ -31,8 +31,8 @@ static bool may_suit(const far_gpu_facts *gpu, const far_forward_args *args, far
       .threads = tile->waves * gpu->family->wave_size,
       .rows = FAR_BLOCK,
       .keys = tile->waves * FAR_BLOCK,
-      .shared_bytes = FAR_CLUSTER_SHARED_BYTES(*tile),
-      .occupancy = SHARED_BYTES / FAR_CLUSTER_SHARED_BYTES(*tile),
+      .shared_bytes = FAR_CLUSTER_LDS_BYTES(*tile),
+      .occupancy = SHARED_BYTES / FAR_CLUSTER_LDS_BYTES(*tile),
   };
   *variant = (far_variant){object, (far_dtype)args->dtype, .entries[FAR_MERGE] = {.threads = FAR_MERGE_THREADS}};
   variant->entries[entry_for(args)] = geometry;

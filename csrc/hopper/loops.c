@@ -4,7 +4,7 @@
 #include "plan/kernel_args.h"
 
 enum {
-  MOST_PACKED_HEADS = FAR_BLOCK, /* A wave stores whole tokens. */
+  MOST_FOLDED_HEADS = FAR_BLOCK, /* A wave stores whole tokens. */
   /* One thread merges all of a tile's shares, so there are more than so many only if each has so many steps. */
   FEW_SHARES = 16,
   LONG_SHARE = 8,
@@ -20,16 +20,16 @@ enum {
 _Static_assert(sizeof(far_hopper_kernel_args) <= FAR_LARGEST_ARGUMENT && (int)FAR_MAP_COUNT <= FAR_MOST_TENSOR_MAPS,
                "a stage must hold the kernel's argument");
 
-static int packed_heads(const far_forward_args *args) {
-  const int64_t group = far_group(args) | MOST_PACKED_HEADS;
+static int folded_heads(const far_forward_args *args) {
+  const int64_t group = far_group(args) | MOST_FOLDED_HEADS;
   return (int)(group & -group);
 }
 
-/* Its group is the packed heads; see far_hopper_kernel_args. */
-static far_forward_args with_packed_heads(const far_forward_args *args) {
-  far_forward_args packed = *args;
-  packed.key_heads = args->query_heads / packed_heads(args);
-  return packed;
+/* Its group is the folded heads; see far_hopper_kernel_args. */
+static far_forward_args with_folded_heads(const far_forward_args *args) {
+  far_forward_args folded = *args;
+  folded.key_heads = args->query_heads / folded_heads(args);
+  return folded;
 }
 
 /* Valid tensors span under 2^63 bytes, so nothing overflows. */
@@ -53,26 +53,26 @@ static const far_object *find_object(const far_gpu_facts *gpu, far_source source
   return object && has_tokens && far_declares(object, entry, far_needs(args) & considered) ? object : NULL;
 }
 
-static far_geometry geometry_of(int head_size, far_hopper_tile tile, int own_operands) {
+static far_geometry geometry_of(int head_size, far_hopper_tile tile, int stationary_operands) {
   return (far_geometry){
       .threads = (1 + tile.consumers) * FAR_WARPGROUP_THREADS,
       .rows = tile.consumers * FAR_CONSUMER_ROWS,
       .keys = tile.keys,
-      .shared_bytes = FAR_HOPPER_SHARED_BYTES(head_size, tile, own_operands),
+      .shared_bytes = FAR_HOPPER_LDS_BYTES(head_size, tile, stationary_operands),
   };
 }
 
 static bool has_many_rows(const far_forward_args *args) {
-  return args->query_length * packed_heads(args) > FAR_DECODE_ROWS;
+  return args->query_length * folded_heads(args) > FAR_DECODE_ROWS;
 }
 
 /* A few rows suit it if each key head is one tile, and those about fill the GPU: then no merge need follow. */
 static bool decodes_well(const far_forward_args *args, int64_t multiprocessors) {
-  return !args->query_offsets && packed_heads(args) == far_group(args) &&
+  return !args->query_offsets && folded_heads(args) == far_group(args) &&
          args->batch * args->key_heads * 4 >= multiprocessors * 3;
 }
 
-/* Only the shared loop can split the keys of a packed batch, or split them as often as the caller says. */
+/* Only the shared loop can split the keys of a varlen batch, or split them as often as the caller says. */
 static bool needs_splits(const far_forward_args *args, int64_t multiprocessors) {
   const bool leaves_idle = far_rows(far_query_extents(args)) * 3 < multiprocessors * FAR_CONSUMER_ROWS;
   return args->splits > 1 || (args->query_offsets && leaves_idle && args->key_length >= LONG_SEQUENCE);
@@ -104,26 +104,26 @@ static size_t partial_bytes(int64_t rows, int head_size) {
   return (size_t)rows * ((size_t)head_size * sizeof(float) + sizeof(far_softmax_state));
 }
 
-/* Shares out the steps of the last round's tiles, if that is worth a merge. */
-static void share_last_round(candidate *best, int head_size, int multiprocessors, int64_t rows, int64_t steps) {
-  const int64_t whole = best->schedule.whole_tiles, shared = whole % multiprocessors;
+/* Stream-K: divides the steps of the last round's tiles among workgroups, if that is worth a merge. */
+static void plan_stream_k(candidate *best, int head_size, int multiprocessors, int64_t rows, int64_t steps) {
+  const int64_t whole = best->schedule.whole_tiles, divided = whole % multiprocessors;
   const int64_t least_share = far_smaller(far_divide_up(steps, FEW_SHARES), LONG_SHARE);
-  const int64_t share = FAR_LARGER(far_divide_up(shared * steps, multiprocessors), least_share);
-  const int64_t workgroups = far_divide_up(shared * steps, share);
-  const int64_t merged_bytes = (shared + workgroups) * (int64_t)partial_bytes(rows, head_size);
+  const int64_t share = FAR_LARGER(far_divide_up(divided * steps, multiprocessors), least_share);
+  const int64_t workgroups = far_divide_up(divided * steps, share);
+  const int64_t merged_bytes = (divided + workgroups) * (int64_t)partial_bytes(rows, head_size);
   const int64_t gain = (steps - share) * best->step_ns - PIECE_NS - MERGE_NS - merged_bytes / MERGED_BYTES_PER_NS;
-  if (shared == 0 || gain <= 0 || shared * steps > FAR_MAX_EXTENT) return; /* The kernel counts them in 32 bits. */
+  if (divided == 0 || gain <= 0 || divided * steps > FAR_MAX_EXTENT) return; /* The kernel counts them in 32 bits. */
   best->nanoseconds -= (double)gain;
   best->schedule = (far_schedule){
-      .workgroups = (unsigned)(whole > shared ? multiprocessors : workgroups),
-      .whole_tiles = (unsigned)(whole - shared),
-      .shared_tiles = (unsigned)shared,
+      .workgroups = (unsigned)(whole > divided ? multiprocessors : workgroups),
+      .whole_tiles = (unsigned)(whole - divided),
+      .stream_k_tiles = (unsigned)divided,
       .tile_steps = (unsigned)steps,
       .share = (unsigned)share,
   };
 }
 
-/* `args` has the packed heads as its group. */
+/* `args` has the folded heads as its group. */
 static candidate schedule_for(const far_forward_args *args, far_entry entry, far_hopper_tile tile, int head_size,
                               int multiprocessors) {
   const far_geometry shape = geometry_of(head_size, tile, 1), *geometry = &shape;
@@ -145,14 +145,14 @@ static candidate schedule_for(const far_forward_args *args, far_entry entry, far
   };
   const double longest = (double)(steps * tile.step_ns + PIECE_NS);
   if (result.claims) {
-    /* The lengths in a packed batch are unknown; half of its spare tiles are about what its sequences' ends waste. */
+    /* The lengths in a varlen batch are unknown; half of its spare tiles are about what its sequences' ends waste. */
     const int64_t busy_tiles = tiles - (args->query_offsets ? heads * (args->batch / 2 + 2) : 0);
     const double mean = (double)((steps + fewest_steps) * tile.step_ns) / 2 + PIECE_NS;
     result.nanoseconds = FAR_LARGER(longest, mean * (double)busy_tiles / multiprocessors);
   } else {
     result.nanoseconds = longest * (double)far_divide_up(tiles, multiprocessors);
     if (!args->query_offsets && args->splits == 0) {
-      share_last_round(&result, head_size, multiprocessors, fullest_tile(args, geometry), steps);
+      plan_stream_k(&result, head_size, multiprocessors, fullest_tile(args, geometry), steps);
     }
   }
   return result;
@@ -161,11 +161,11 @@ static candidate schedule_for(const far_forward_args *args, far_entry entry, far
 static candidate choose_schedule(const far_object *object, const far_forward_args *args, int multiprocessors) {
   static const far_entry entries[FAR_MOST_CONSUMERS] = {FAR_ROWS64, FAR_ROWS128, FAR_ROWS192};
   const far_hopper_tile_set *tiles = FAR_TILE_ROW(far_hopper_own_tiles, object->head_size);
-  const far_forward_args packed = with_packed_heads(args);
+  const far_forward_args folded = with_folded_heads(args);
   candidate best = {0};
   for (int i = 0; i < FAR_MOST_CONSUMERS && object->entries[entries[i]].name; i++) {
     const candidate next =
-        schedule_for(&packed, entries[i], tiles->by_consumers[i], object->head_size, multiprocessors);
+        schedule_for(&folded, entries[i], tiles->by_consumers[i], object->head_size, multiprocessors);
     if (i == 0 || next.nanoseconds < best.nanoseconds) best = next;
   }
   return best;
@@ -182,13 +182,14 @@ typedef struct far_hopper_pass {
 
 static int64_t partial_rows(const candidate *chosen) {
   const far_schedule *schedule = &chosen->schedule;
-  return schedule->shared_tiles ? (int64_t)(schedule->shared_tiles + schedule->workgroups) * chosen->geometry.rows : 0;
+  return schedule->stream_k_tiles ? (int64_t)(schedule->stream_k_tiles + schedule->workgroups) * chosen->geometry.rows
+                                  : 0;
 }
 
-/* Either the counter; or the partial outputs, their states and the shared tiles' pieces. */
+/* Either the counter; or the partial outputs, their states and the stream-K tiles' pieces. */
 static size_t workspace_bytes(const candidate *chosen, int head_size) {
   if (chosen->claims) return sizeof *chosen->schedule.claimed;
-  return partial_bytes(partial_rows(chosen), head_size) + chosen->schedule.shared_tiles * sizeof(far_piece);
+  return partial_bytes(partial_rows(chosen), head_size) + chosen->schedule.stream_k_tiles * sizeof(far_piece);
 }
 
 static void lay_out_workspace(far_hopper_kernel_args *kernel, const candidate *chosen, int head_size, void *workspace) {
@@ -199,9 +200,9 @@ static void lay_out_workspace(far_hopper_kernel_args *kernel, const candidate *c
   kernel->schedule.pieces = (far_piece *)(kernel->problem.partial_states + partial_rows(chosen));
 }
 
-/* See far_tensor_map. A copy moves one panel of `rows`, which take `packed` heads of each token. */
+/* See far_tensor_map. A copy moves one panel of `rows`, which take `folded` heads of each token. */
 static void add_map(far_hopper_pass *pass, const far_tensor *tensor, int64_t heads, int64_t channels, int rows,
-                    int packed) {
+                    int folded) {
   const far_kernel_tensor bytes = far_describe_tensor(tensor, FAR_FLOAT16);
   const uint64_t token_stride = (uint64_t)bytes.token_stride, wrap = UINT64_MAX / FAR_MAP_TOKENS + 1;
   pass->kernel_args.offsets[pass->box_count].batch = (unsigned)(bytes.batch_stride / FAR_MAP_OFFSET_BYTES);
@@ -210,34 +211,34 @@ static void add_map(far_hopper_pass *pass, const far_tensor *tensor, int64_t hea
       .data = bytes.data,
       .lengths = {(uint64_t)channels, (uint64_t)heads, FAR_MAP_TOKENS, INT32_MAX, FAR_MAP_TOKENS + 1},
       .strides = {(uint64_t)bytes.head_stride, token_stride, FAR_MAP_OFFSET_BYTES, 2 * wrap - token_stride},
-      .box = {FAR_PANEL_CHANNELS, (uint32_t)packed, (uint32_t)(rows / packed), 1, 1},
+      .box = {FAR_PANEL_CHANNELS, (uint32_t)folded, (uint32_t)(rows / folded), 1, 1},
   };
 }
 
 /* All of a pass but its schedule. `tensors` has one for each map, or NULL from some map on. */
 static void describe_pass(far_hopper_pass *pass, const far_family *family, const far_geometry *geometry,
-                          const far_forward_args *args, int64_t passing_heads,
+                          const far_forward_args *args, int64_t streamed_heads,
                           const far_tensor *const tensors[FAR_MAP_COUNT]) {
-  const far_forward_args packed = with_packed_heads(args);
-  const int group = packed_heads(args);
+  const far_forward_args folded = with_folded_heads(args);
+  const int group = folded_heads(args);
   far_hopper_kernel_args *kernel = &pass->kernel_args;
-  kernel->problem = far_describe_problem(&packed, !args->mask.data);
-  kernel->problem.row_tiles = (int)far_row_tiles(&packed, geometry);
+  kernel->problem = far_describe_problem(&folded, !args->mask.data);
+  kernel->problem.row_tiles = (int)far_row_tiles(&folded, geometry);
   kernel->problem.splits = 1;
-  kernel->problem.heads_per_section = (int)far_choose_section(family, &packed, kernel->problem.row_tiles);
+  kernel->problem.heads_per_section = (int)far_choose_section(family, &folded, kernel->problem.row_tiles);
   while (1 << kernel->group_shift < group) kernel->group_shift++;
   kernel->key_head_uses = (int)(far_group(args) / group);
   kernel->tile_rows = geometry->rows;
-  kernel->merged_rows = (int)fullest_tile(&packed, geometry);
-  kernel->passing_heads = (int)passing_heads;
+  kernel->merged_rows = (int)fullest_tile(&folded, geometry);
+  kernel->streamed_heads = (int)streamed_heads;
 
   for (int map = 0; map < FAR_MAP_COUNT && tensors[map]; map++) {
-    const bool like_q = map == FAR_MAP_Q || map == FAR_MAP_K || (map == FAR_MAP_RESULT && tensors[FAR_MAP_PARTNER]);
+    const bool like_q = map == FAR_MAP_Q || map == FAR_MAP_K || (map == FAR_MAP_RESULT && tensors[FAR_MAP_DP_OPERAND]);
     const int64_t channels = like_q ? args->head_size : args->value_head_size;
     if (map == FAR_MAP_K || map == FAR_MAP_V) {
-      add_map(pass, tensors[map], args->key_heads * passing_heads, channels, geometry->keys, 1);
+      add_map(pass, tensors[map], args->key_heads * streamed_heads, channels, geometry->keys, 1);
     } else { /* Each wave stores its own rows. */
-      const int rows = map == FAR_MAP_Q || map == FAR_MAP_PARTNER ? geometry->rows : FAR_BLOCK;
+      const int rows = map == FAR_MAP_Q || map == FAR_MAP_DP_OPERAND ? geometry->rows : FAR_BLOCK;
       add_map(pass, tensors[map], args->query_heads, channels, rows, group);
     }
   }
@@ -268,7 +269,7 @@ static bool plan_forward(const far_gpu_facts *gpu, const far_call *call, far_pla
     lay_out_workspace(&loop.kernel_args, &chosen, object->head_size, args->workspace);
   }
 
-  const int64_t merged_rows = (int64_t)chosen.schedule.shared_tiles * loop.kernel_args.merged_rows;
+  const int64_t merged_rows = (int64_t)chosen.schedule.stream_k_tiles * loop.kernel_args.merged_rows;
   const far_grid reset = far_plan_items(chosen.claims, 1, &variant.entries[FAR_RESET]);
   const far_grid merge = far_plan_items(merged_rows * object->head_size / FAR_MERGE_CHANNELS, FAR_MERGE_THREADS,
                                         &variant.entries[FAR_MERGE]);
@@ -289,9 +290,9 @@ const far_planner far_hopper_forward_planner = {FAR_FORWARD_PASS, plan_forward, 
 
 /* The workspace has no room for a counter, so uneven tiles each get a workgroup, and the GPU deals them out. */
 static void plan_gradients(far_hopper_pass *pass, const far_gpu_facts *gpu, const far_geometry *geometry,
-                           const far_forward_args *args, int64_t passing_heads,
+                           const far_forward_args *args, int64_t streamed_heads,
                            const far_tensor *const tensors[FAR_MAP_COUNT]) {
-  describe_pass(pass, gpu->family, geometry, args, passing_heads, tensors);
+  describe_pass(pass, gpu->family, geometry, args, streamed_heads, tensors);
   const far_forward_kernel_args *problem = &pass->kernel_args.problem;
   const int64_t tiles = (int64_t)problem->batch * problem->key_heads * problem->row_tiles;
   const bool uneven =
@@ -317,7 +318,7 @@ static bool plan_backward(const far_gpu_facts *gpu, const far_call *call, far_pl
       .entries[FAR_QUERIES_PLAIN] = geometry_of(object->head_size, tiles->queries, 2),
       .entries[FAR_KEYS_PLAIN] = geometry_of(object->head_size, tiles->keys, 2),
   };
-  const far_forward_args keys = far_transposed(args);
+  const far_forward_args keys = far_dkdv_problem(args);
   far_hopper_pass dq_pass = {0}, dk_pass = {0};
   plan_gradients(&dq_pass, gpu, &variant.entries[FAR_QUERIES_PLAIN], queries, 1,
                  (const far_tensor *[FAR_MAP_COUNT]){&queries->q, &queries->k, &queries->v, &args->q_gradient,

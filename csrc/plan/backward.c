@@ -11,7 +11,7 @@
     (b) = was_a;         \
   } while (0)
 
-far_forward_args far_transposed(const far_backward_args *args) {
+far_forward_args far_dkdv_problem(const far_backward_args *args) {
   far_forward_args problem = *args->forward;
   problem.query_heads = problem.key_heads;
   problem.v = args->out_gradient;
@@ -31,7 +31,7 @@ static far_loop keys_loop(const far_gpu_facts *gpu, const far_variant *variant, 
                     variant,
                     entry,
                     .partial_channels = forward->head_size + forward->value_head_size,
-                    .passing_heads = far_group(forward),
+                    .streamed_heads = far_group(forward),
                     .products = 4};
 }
 
@@ -73,7 +73,7 @@ static size_t workspace_bytes(const far_family *family, const far_forward_args *
 
 static int most_splits(const far_gpu_facts *gpu, const far_backward_args *args, int64_t tiling) {
   static const far_entry entries[] = {FAR_KEYS_PLAIN, FAR_KEYS_GENERAL};
-  const far_forward_args keys = far_transposed(args);
+  const far_forward_args keys = far_dkdv_problem(args);
   const far_variant variant = far_backward_variant(gpu->family, args->forward, tiling);
   int most = 1;
   for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
@@ -109,12 +109,12 @@ static far_backward_kernel_args describe_shared(const far_family *family, const 
   const workspace_layout layout = lay_out_workspace(family, forward);
   const bool has_centres = wants_centres(args) && layout.units > layout.centres;
   return (far_backward_kernel_args){
-      .partner = far_describe_tensor(&args->out_gradient, forward->dtype),
+      .dp_operand = far_describe_tensor(&args->out_gradient, forward->dtype),
       .lse_gradient = args->lse_gradient,
       .deltas = forward->workspace,
       .key_centres = has_centres ? in_workspace(forward, layout.centres) : NULL,
       .gradient_units = counts_in_units(family, forward) ? in_workspace(forward, layout.units) : NULL,
-      .passing_heads = 1,
+      .streamed_heads = 1,
       .softmax_scale = forward->softmax_scale,
   };
 }
@@ -162,20 +162,20 @@ static far_grid plan_loop(const far_loop *loop, const far_forward_args *problem,
 static bool plan_backward(const far_gpu_facts *gpu, const far_call *call, far_plan *plan) {
   const far_backward_args *args = call->backward;
   const far_forward_args *forward = call->forward;
-  far_forward_args keys = far_transposed(args);
+  far_forward_args keys = far_dkdv_problem(args);
   keys.v = gradient_for_loops(gpu->family, args);
   const far_variant variant = choose_variant(gpu->family, forward, &keys);
   far_backward_kernel_args dq = far_add_deltas(plan, gpu->family, &variant, args), dk = dq;
-  dq.partner = far_describe_tensor(&keys.v, forward->dtype);
+  dq.dp_operand = far_describe_tensor(&keys.v, forward->dtype);
   dq.gradients[0] = far_describe_tensor(&args->q_gradient, forward->dtype);
-  dk.partner = far_describe_tensor(&forward->v, forward->dtype);
+  dk.dp_operand = far_describe_tensor(&forward->v, forward->dtype);
   dk.gradients[0] = far_describe_tensor(&args->k_gradient, forward->dtype);
   dk.gradients[1] = far_describe_tensor(&args->v_gradient, forward->dtype);
-  dk.passing_heads = (int)far_group(forward);
+  dk.streamed_heads = (int)far_group(forward);
 
   const far_entry dq_entry = far_serves(&variant, FAR_QUERIES_PLAIN, forward) ? FAR_QUERIES_PLAIN : FAR_QUERIES_GENERAL;
   const far_entry dk_entry = far_serves(&variant, FAR_KEYS_PLAIN, &keys) ? FAR_KEYS_PLAIN : FAR_KEYS_GENERAL;
-  const far_loop dq_loop = {gpu, &variant, dq_entry, .passing_heads = 1, .products = 3};
+  const far_loop dq_loop = {gpu, &variant, dq_entry, .streamed_heads = 1, .products = 3};
   const far_loop dk_loop = keys_loop(gpu, &variant, dk_entry, forward);
   const far_grid dq_grid = plan_loop(&dq_loop, forward, &dq), dk_grid = plan_loop(&dk_loop, &keys, &dk);
   const bool is_split = dk.problem.splits > 1;

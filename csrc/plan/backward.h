@@ -5,7 +5,7 @@
 #include "plan/plan.h"
 
 /* See far_backward_kernel_args. */
-far_forward_args far_transposed(const far_backward_args *args);
+far_forward_args far_dkdv_problem(const far_backward_args *args);
 
 /* The two loops do about the same work, so the one with fewer tiles has the longer ones. Where they overlap, that one
  * should start first. */

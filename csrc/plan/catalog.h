@@ -47,7 +47,7 @@ static inline bool far_has_entry(const far_variant *variant, far_entry entry) {
 /* Whether the entry exists and declares these features. */
 bool far_declares(const far_object *object, far_entry entry, far_features needs);
 
-/* The same for all that a loop needs for the problem, which may be a transposed one. */
+/* The same for all that a loop needs for the problem, which may be the dK/dV problem. */
 bool far_serves(const far_variant *variant, far_entry entry, const far_forward_args *args);
 
 /* The row of a tile table for a head size that it has. Each row starts with that. */

@@ -25,7 +25,7 @@ static far_entry choose_entry(const far_variant *variant, const far_forward_args
 
 static far_grid plan_grid(const far_gpu_facts *gpu, const far_variant *variant, far_entry entry,
                           const far_forward_args *args, far_forward_kernel_args *kernel) {
-  const far_loop loop = {gpu,          variant, entry, .partial_channels = args->value_head_size, .passing_heads = 1,
+  const far_loop loop = {gpu,          variant, entry, .partial_channels = args->value_head_size, .streamed_heads = 1,
                          .products = 2};
   return far_plan_loop(&loop, args, kernel);
 }

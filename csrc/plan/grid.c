@@ -7,7 +7,7 @@ enum {
   LAUNCHES_PER_SECOND = 4, /* Windows resets a GPU that stays busy for two seconds. */
 };
 
-/* For a packed problem, see packed_sequence() in kernels/common/sequence.h. */
+/* For a varlen problem, see varlen_sequence() in kernels/common/sequence.h. */
 int64_t far_row_tiles(const far_forward_args *args, const far_geometry *geometry) {
   const int64_t rows = far_query_extents(args).tokens * far_group(args);
   return args->query_offsets ? rows / geometry->rows + args->batch + 2 : far_divide_up(rows, geometry->rows);
@@ -34,11 +34,11 @@ static int64_t forward_splits(const far_loop *loop, int64_t keys, int64_t unspli
 
 /* Measured on an H200. Short tiles are split only to occupy idle multiprocessors. Long ones are split into two rounds
  * if they leave a quarter of the slots empty, or if they taper to nothing, as under a causal mask with no window: then
- * the mean is half the longest. `args` is the transposed problem. */
+ * the mean is half the longest. `args` is the dK/dV problem. */
 static int64_t gradient_splits(const far_loop *loop, const far_forward_args *args, int64_t keys,
                                int64_t unsplit_blocks) {
   const int64_t seen = far_smaller(keys, args->window_left + args->query_length);
-  const int64_t long_enough = seen * loop->passing_heads / LEAST_SPLIT_KEYS;
+  const int64_t long_enough = seen * loop->streamed_heads / LEAST_SPLIT_KEYS;
   const int64_t two_rounds = far_smaller(far_divide_up(2 * slots(loop), unsplit_blocks), long_enough / 2);
   const bool tapers =
       args->window_left == 0 && args->window_right >= args->query_length && args->key_length >= args->query_length;
@@ -86,7 +86,7 @@ static uint32_t largest_grid(const far_geometry *geometry) { return UINT32_MAX /
 static uint32_t choose_launch_size(const far_loop *loop, const far_forward_args *args, int64_t splits) {
   const far_variant *variant = loop->variant;
   const far_geometry *geometry = &variant->entries[loop->entry];
-  far_forward_args longest = *args; /* A packed batch's key_length is a hint, and may be too small. */
+  far_forward_args longest = *args; /* A varlen batch's key_length is a hint, and may be too small. */
   if (args->query_offsets && !args->block_table)
     longest.key_length = FAR_LARGER(args->key_length, args->total_keys / args->batch);
   const int64_t steps = far_divide_up(far_divide_up(far_visible_keys(&longest, geometry), geometry->keys), splits);
@@ -94,7 +94,7 @@ static uint32_t choose_launch_size(const far_loop *loop, const far_forward_args 
       variant->object->head_size + far_clamp(args->head_size, variant->object->head_size, INT32_MAX);
   const int64_t product_flops = (steps + 1) * geometry->keys * geometry->rows * channels; /* One step for set-up. */
   int64_t per_multiprocessor = variant->gflops * INT64_C(1000000000) / LAUNCHES_PER_SECOND / product_flops /
-                               (loop->products * loop->passing_heads);
+                               (loop->products * loop->streamed_heads);
   if (per_multiprocessor > geometry->occupancy) per_multiprocessor -= per_multiprocessor % geometry->occupancy;
   return (uint32_t)far_clamp(per_multiprocessor * loop->gpu->multiprocessors, loop->gpu->multiprocessors,
                              largest_grid(geometry));

@@ -25,7 +25,7 @@ typedef struct far_loop {
   const far_variant *variant;
   far_entry entry;
   int64_t partial_channels; /* Of a row in one split's results; 0 if the loop is never split. */
-  int64_t passing_heads;    /* See far_backward_kernel_args; 1 in the forward pass. */
+  int64_t streamed_heads;   /* See far_backward_kernel_args; 1 in the forward pass. */
   int64_t products;         /* Of a row with one head's keys: two in the forward pass. */
 } far_loop;
 

@@ -21,7 +21,7 @@ typedef struct far_stage {
   far_geometry geometry;
   far_grid grid;
   int cluster;       /* Unless 0, the workgroups that are launched as one cluster. */
-  bool starts_early; /* Before the stage ahead of it has ended. Its kernel waits for what it needs. */
+  bool starts_early; /* Programmatic dependent launch: its kernel waits for what it needs of the stage ahead. */
 
   /* The launcher has the driver make a tensor map of each box, at this offset in `args`. */
   int box_count;

@@ -20,7 +20,7 @@ static far_geometry vector_geometry(const far_family *family, int head_size, far
       .threads = tile.threads,
       .rows = FAR_VECTOR_ROWS(tile),
       .keys = FAR_VECTOR_KEYS(tile),
-      .shared_bytes = family->platform == FAR_CUDA ? FAR_VECTOR_SHARED_BYTES(head_size, tile) : 0,
+      .shared_bytes = family->platform == FAR_CUDA ? FAR_VECTOR_LDS_BYTES(head_size, tile) : 0,
       .occupancy = workgroups,
   };
 }
@@ -33,7 +33,7 @@ static far_geometry matrix_geometry(const far_family *family, int head_size, far
       .threads = tile.waves * family->wave_size,
       .rows = tile.waves * tile.query_blocks * FAR_BLOCK,
       .keys = tile.keys,
-      .shared_bytes = family->platform == FAR_CUDA ? FAR_NVIDIA_SHARED_BYTES(head_size, tile) : 0,
+      .shared_bytes = family->platform == FAR_CUDA ? FAR_NVIDIA_LDS_BYTES(head_size, tile) : 0,
       .occupancy = (occupying_waves + tile.waves - 1) / tile.waves,
   };
 }
@@ -56,7 +56,7 @@ static void shape_wide(far_variant *variant, const far_family *family) {
       .threads = tile->waves * family->wave_size,
       .rows = tile->query_blocks * FAR_BLOCK,
       .keys = tile->keys,
-      .shared_bytes = family->platform == FAR_CUDA ? FAR_NVIDIA_WIDE_SHARED_BYTES(*tile) : 0,
+      .shared_bytes = family->platform == FAR_CUDA ? FAR_NVIDIA_WIDE_LDS_BYTES(*tile) : 0,
       .occupancy = occupancy(family, tile->waves * family->wave_size),
   };
 }
@@ -97,8 +97,8 @@ static far_geometry backward_geometry(const far_family *family, int head_size, f
   return (far_geometry){
       .threads = tile.waves * family->wave_size,
       .rows = FAR_BACKWARD_ROWS(tile),
-      .keys = tile.passing,
-      .shared_bytes = family->platform == FAR_CUDA ? FAR_NVIDIA_BACKWARD_SHARED_BYTES(head_size, tile, keys) : 0,
+      .keys = tile.streamed,
+      .shared_bytes = family->platform == FAR_CUDA ? FAR_NVIDIA_BACKWARD_LDS_BYTES(head_size, tile, keys) : 0,
       .occupancy = occupancy(family, tile.waves * family->wave_size),
   };
 }
@@ -116,7 +116,7 @@ static void shape_backward(far_variant *variant, const far_family *family) {
 
 static far_geometry vector_backward_geometry(const far_family *family, int head_size, far_vector_tile tile, bool keys) {
   far_geometry geometry = vector_geometry(family, head_size, tile, occupancy(family, tile.threads));
-  if (family->platform == FAR_CUDA) geometry.shared_bytes = FAR_VECTOR_BACKWARD_SHARED_BYTES(head_size, tile, keys);
+  if (family->platform == FAR_CUDA) geometry.shared_bytes = FAR_VECTOR_BACKWARD_LDS_BYTES(head_size, tile, keys);
   return geometry;
 }
 

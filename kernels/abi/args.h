@@ -29,12 +29,12 @@ typedef struct far_kernel_mask {
 } far_kernel_mask;
 
 /* How each batch entry finds lengths of its own; all pointers are null in a dense problem. See far_forward_args.
- * A packed problem has batch 1 and its totals as lengths, or with a block_table the room in it as key_length. */
+ * A varlen problem has batch 1 and its totals as lengths, or with a block_table the room in it as key_length. */
 typedef struct far_kernel_sequences {
   const int *query_offsets, *key_offsets;
   const int *key_starts, *key_lengths, *key_batches;
   const int *block_table;
-  int count; /* Of packed sequences. */
+  int count; /* Of varlen sequences. */
   int appended_keys, cache_entries;
   int block_table_stride, page_blocks;  /* A page holds page_blocks times FAR_BLOCK keys. */
   unsigned page_multiplier, page_shift; /* n / page_blocks is n * page_multiplier >> page_shift, for n below 2^31. */
@@ -63,7 +63,7 @@ typedef struct far_forward_kernel_args {
   unsigned dropout_threshold;
   float kept_scale; /* 1 / (1 - dropout_p) */
 
-  /* With splits > 1, each workgroup leaves its share of the keys here, and the merge kernel finishes. */
+  /* With splits > 1 (split-K), each workgroup leaves its share of the keys here, and the merge kernel finishes. */
   float *partial_out;                /* [outputs, splits, value_head_size], not yet divided by the sum. */
   far_softmax_state *partial_states; /* [outputs, splits] */
 
@@ -83,23 +83,23 @@ typedef struct far_forward_kernel_args {
   float score_scale, softcap, logit_scale;
 } far_forward_kernel_args;
 
-/* The gradients of the rows of problem.q. Those of K and V come from the transposed problem, in which keys and queries
- * have traded places: its q is K, its k is Q and its v is the output's gradient, with lengths, windows and mask strides
- * to match. Its LSE is still one for each true query. It alone may be split; a row of its partial_out then has the
+/* The gradients of the rows of problem.q, the stationary operand. dK and dV come from the dK/dV problem, in which keys
+ * and queries have changed places: its q is K, its k is Q and its v is dO, with lengths, windows and mask strides to
+ * match. Its LSE is still one for each true query. It alone may be split; a row of its partial_out then has the
  * channels of both gradients, already scaled, and there are no partial_states. */
 typedef struct far_backward_kernel_args {
   far_forward_kernel_args problem;
-  far_kernel_tensor partner;      /* Meets problem.v as problem.q meets problem.k: the output's gradient, or V. */
-  far_kernel_tensor gradients[2]; /* Of problem.q, and in the transposed problem of the partner. */
+  far_kernel_tensor dp_operand;   /* Makes dP with problem.v, as problem.q makes S with problem.k: dO, or V. */
+  far_kernel_tensor gradients[2]; /* dQ; or dK and dV. */
   const float *lse_gradient;      /* Null, or [outputs]. */
-  float *deltas;                  /* [outputs]: the output times its gradient, less the LSE's gradient. */
+  float *deltas;                  /* [outputs]: rowsum(dO * O), less the LSE's gradient. */
   float *key_centres;             /* Null, or [sequences.count, key_heads, head_size]; see gradients/residues.h. */
 
   /* Only for fp16 on a matrix unit that takes subnormals as zero: [outputs]. The deltas' kernel copies each row of the
    * output's gradient to its gradients[0], counted in this power of two, and the loops read that copy. */
   float *gradient_units;
 
-  int passing_heads; /* Heads of problem.k for each of problem.q: in the transposed problem, the group. */
+  int streamed_heads; /* Heads of problem.k for each of problem.q: in the dK/dV problem, the group. */
   float softmax_scale;
   int follows; /* This loop is the second of the two. */
 } far_backward_kernel_args;

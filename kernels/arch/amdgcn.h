@@ -4,7 +4,7 @@
 // The tests build these sources for other machines, and bring their own language extensions and builtins.
 #ifndef FAR_MODELLED_AMDGCN
 #define FAR_DEVICE __attribute__((device, always_inline, flatten)) inline  // `flatten` reaches the lambdas.
-#define FAR_SHARED __attribute__((shared))
+#define FAR_LDS __attribute__((shared))
 #define FAR_CONSTANT __attribute__((address_space(4)))
 #define FAR_KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 
@@ -95,9 +95,9 @@ FAR_DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(co
 
 // The workgroup's LDS. It is sized here, in the code object; only NVIDIA's launches request any.
 template <int kBytes, int>
-FAR_DEVICE char *shared_memory() {
+FAR_DEVICE char *lds_memory() {
   static_assert(kBytes <= 64 * 1024 && kBytes % kChunkBytes == 0);
-  FAR_SHARED Chunk chunks[kBytes / kChunkBytes];
+  FAR_LDS Chunk chunks[kBytes / kChunkBytes];
   return reinterpret_cast<char *>(chunks);
 }
 

@@ -3,7 +3,7 @@
 
 #define FAR_WAVE_SIZE 32
 #define FAR_DEVICE __device__ __forceinline__
-#define FAR_SHARED __shared__
+#define FAR_LDS __shared__
 #define FAR_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
 
 #define FAR_IN_PLACE(parameter) parameter
@@ -93,7 +93,7 @@ FAR_DEVICE float from_lane_xor(float value, u32 lanes) { return __shfl_xor_sync(
 
 // The workgroup's shared memory, of which the planner requests kRequested bytes.
 template <int kBytes, int kRequested>
-FAR_DEVICE char *shared_memory() {
+FAR_DEVICE char *lds_memory() {
   static_assert(kBytes == kRequested, "the planner's formula must match the kernel's layout");
   static_assert(kBytes <= (kIsSm90 ? 227 : 99) * 1024);
   extern __shared__ Chunk chunks[];

@@ -70,7 +70,8 @@ FAR_DEVICE To bits_as(const From &value) {
   return __builtin_bit_cast(To, value);
 }
 
-// Whatever follows from the result is computed here. Else LLVM computes it before the loop, and holds it in registers.
+// An optimisation barrier: whatever follows from the result is computed here. Else LLVM computes it before the loop,
+// and holds it in registers.
 template <class T>
 FAR_DEVICE T fresh(T value) {
   FAR_OPAQUE("v", value);

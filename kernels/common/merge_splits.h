@@ -1,4 +1,4 @@
-// Finishes the rows whose keys were split across workgroups.
+// Finishes the rows whose keys were split across workgroups (split-K).
 #pragma once
 
 #include "common/finish_row.h"
@@ -70,10 +70,10 @@ FAR_DEVICE void store_merged(const far_forward_kernel_args &args, char *row, int
 }
 
 // An item is FAR_MERGE_CHANNELS channels of one row. Its splits are dealt out to merge_slices threads, whose results
-// meet in shared memory. The order is fixed, so the result is repeatable.
+// meet in LDS. The order is fixed, so the result is repeatable.
 template <Dtype kDtype>
 FAR_DEVICE void merge_splits(const far_forward_kernel_args &args) {
-  FAR_SHARED Partial slices[FAR_MERGE_THREADS];
+  FAR_LDS Partial slices[FAR_MERGE_THREADS];
 
   const u32 outputs = args.batch * args.key_heads * args.group * args.query_length;
   const u32 row_items = args.value_head_size / FAR_MERGE_CHANNELS;

@@ -44,8 +44,8 @@ FAR_DEVICE bool jumps_ahead(const int *offsets, int count, int index) {
   return has_two_more & continues & (least < after_next) & (after_next < own);
 }
 
-// The keys of entry `entry` in a packed batch. It has no queries yet.
-FAR_DEVICE Sequence packed_keys(const far_forward_kernel_args &args, int entry) {
+// The keys of entry `entry` in a varlen batch. It has no queries yet.
+FAR_DEVICE Sequence varlen_keys(const far_forward_kernel_args &args, int entry) {
   const far_kernel_sequences &all = args.sequences;
   const int start = all.key_offsets[entry], end = all.key_offsets[entry + 1];
   const int first_key = all.block_table ? 0 : start;
@@ -54,7 +54,7 @@ FAR_DEVICE Sequence packed_keys(const far_forward_kernel_args &args, int entry) 
   return {entry, 0, 0, 0, is_sound ? first_key : 0, is_sound ? end - start : 0, is_sound};
 }
 
-// The packed sequence that has `tile`, which then counts from that sequence's first.
+// The varlen sequence that has `tile`, which then counts from that sequence's first.
 //
 // The queries before the first sequence and after the last make two more spans, which see no keys. Span s starts at
 // tile s + rows before it / kRows. That leaves it enough tiles and at most one too many, so the grid follows from the
@@ -64,7 +64,7 @@ FAR_DEVICE Sequence packed_keys(const far_forward_kernel_args &args, int entry) 
 // that is out of range, descends or jumps ahead gives way to the one before it, which leaves the other spans as they
 // are.
 template <u32 kRows>
-FAR_DEVICE Sequence packed_sequence(const far_forward_kernel_args &args, u32 &tile) {
+FAR_DEVICE Sequence varlen_sequence(const far_forward_kernel_args &args, u32 &tile) {
   const far_kernel_sequences &all = args.sequences;
   const auto offset = [&](int index) { return all.query_offsets[clamped(index, 0, all.count)]; };
   const auto unless_too_large = [&](int index) {
@@ -89,7 +89,7 @@ FAR_DEVICE Sequence packed_sequence(const far_forward_kernel_args &args, u32 &ti
   const bool is_spare = span == 0 || span > all.count;
   const bool is_listed =
       (span == 0 || offset(span - 1) == first_query) && (span > all.count || offset(span) == end_query);
-  Sequence found = packed_keys(args, clamped(span - 1, 0, all.count - 1));
+  Sequence found = varlen_keys(args, clamped(span - 1, 0, all.count - 1));
   found.first_query = first_query;
   found.queries = end_query - first_query;
   found.keys = is_listed && !is_spare ? found.keys : 0;

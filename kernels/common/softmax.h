@@ -1,4 +1,4 @@
-// The scalar arithmetic of the online softmax.
+// The scalar arithmetic of the online softmax. A weight is an element of P that is not yet divided by its row's sum.
 #pragma once
 
 #include "abi/args.h"

@@ -7,7 +7,7 @@ namespace far {
 
 constexpr int kChunkWords = kChunkBytes / sizeof(u32);
 
-// One fp32 number per word; 16-bit inputs are widened on their way into shared memory. An arch header may specialise
+// One fp32 number per word; 16-bit inputs are widened on their way into LDS. An arch header may specialise
 // this for a dtype that it has dot products of.
 template <Dtype kDtype>
 struct Words {

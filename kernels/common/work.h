@@ -32,7 +32,7 @@ struct Row {
   }
 };
 
-// Where one split of a transposed problem leaves its part of a row's gradient `which`; see far_backward_kernel_args.
+// Where one split of the dK/dV problem leaves its part of a row's gradient `which`; see far_backward_kernel_args.
 FAR_DEVICE float *partial_gradient(const far_forward_kernel_args &args, u32 output_index, u32 split, int which) {
   const u32 channels = args.head_size + args.value_head_size;
   return args.partial_out + ((output_index * args.splits + split) * channels + which * args.head_size);
@@ -54,7 +54,7 @@ concept WorkShape = requires {
   { S::kRows } -> Like<int>;  // Per workgroup.
   { S::kKeys } -> Like<int>;  // Per step.
   { S::kMode } -> Like<Mode>;
-  { S::kTransposed } -> Like<bool>;  // See far_backward_kernel_args.
+  { S::kIsDkDv } -> Like<bool>;  // See far_backward_kernel_args.
 };
 
 // Keys count from the sequence's first.
@@ -97,13 +97,13 @@ class Work {
         unmasked_begin_(other.unmasked_begin_),
         unmasked_end_(other.unmasked_end_) {}
 
-  // A tile's rows past the last real one repeat it, and are not stored. In a packed problem a tile may have none.
+  // A tile's rows past the last real one repeat it, and are not stored. In a varlen problem a tile may have none.
   FAR_DEVICE bool has_row(int index) const { return first_row_ + index <= last_row_; }
   FAR_DEVICE Row row(int index) const {
-    const u32 packed = smaller(first_row_ + index, larger(last_row_, 0));
-    const u32 group = S::kTransposed ? 1 : args_.group;
-    return {batch, sequence.first_query + static_cast<int>(packed / group),
-            static_cast<int>(key_head * group + packed % group)};
+    const u32 flat = smaller(first_row_ + index, larger(last_row_, 0));
+    const u32 group = S::kIsDkDv ? 1 : args_.group;
+    return {batch, sequence.first_query + static_cast<int>(flat / group),
+            static_cast<int>(key_head * group + flat % group)};
   }
 
   // For all threads. It may wait for memory, so it should follow a loop's first fetch.
@@ -155,16 +155,16 @@ class Work {
     const u32 first_head = block / section_blocks * args_.heads_per_section;
     const u32 heads = smaller<u32>(args_.heads_per_section, args_.batch * key_heads - first_head);
     const u32 head = first_head + block % section_blocks % heads;
-    const u32 piece = block % section_blocks / heads;
+    const u32 slot = block % section_blocks / heads;
     batch = uniform(head / key_heads);
     key_head = uniform(head % key_heads);
-    split = uniform(splits_together ? piece % args_.splits : piece / row_tiles);
+    split = uniform(splits_together ? slot % args_.splits : slot / row_tiles);
 
-    const u32 rank = splits_together ? piece / args_.splits : piece % row_tiles;
-    u32 tile = uniform(S::kTransposed ? rank : row_tiles - 1 - rank);
+    const u32 rank = splits_together ? slot / args_.splits : slot % row_tiles;
+    u32 tile = uniform(S::kIsDkDv ? rank : row_tiles - 1 - rank);
     Sequence found = {batch, 0, args_.query_length, batch, 0, args_.key_length, true};
     if constexpr (S::kMode != Mode::key_mask) {  // A mask excludes lengths of their own.
-      found = args_.sequences.query_offsets ? packed_sequence<S::kRows>(args_, tile) : batched_sequence(args_, batch);
+      found = args_.sequences.query_offsets ? varlen_sequence<S::kRows>(args_, tile) : batched_sequence(args_, batch);
     }
     sequence = {uniform(found.entry),        uniform(found.first_query), uniform(found.queries),
                 uniform(found.key_batch),    uniform(found.first_key),   uniform(found.keys),

@@ -1,4 +1,4 @@
-// The first kernel of the backward pass: each row's output times its gradient, and what else the loops need beforehand.
+// The first kernel of the backward pass: each row's delta = rowsum(dO * O), and what else the loops need beforehand.
 #pragma once
 
 #include "common/finish_row.h"
@@ -28,7 +28,7 @@ FAR_DEVICE void copy_in_units(const far_backward_kernel_args &args, Row row, u32
   const auto element = [](const Chunk &chunk, int i) { return chunk_element<Dtype::fp16>(chunk, i); };
   float largest = 0x1p-24f;
   for_each_own_chunk<Dtype::fp16>(args.problem, [&](u32 byte) {
-    const Chunk chunk = load_as<Chunk>(row.in(args.partner) + byte);
+    const Chunk chunk = load_as<Chunk>(row.in(args.dp_operand) + byte);
     FAR_UNROLL for (int i = 0; i < kChunkElements<kHalfBytes>; i++) largest =
         fast_max(largest, __builtin_fabsf(element(chunk, i)));
   });
@@ -40,7 +40,7 @@ FAR_DEVICE void copy_in_units(const far_backward_kernel_args &args, Row row, u32
   const float unit = smaller(fp16_unit(largest), 1.0f), inverse = inverse_of_unit(unit);
   if (thread_index() % FAR_DELTA_LANES == 0) args.gradient_units[output] = unit;
   for_each_own_chunk<Dtype::fp16>(args.problem, [&](u32 byte) {
-    const Chunk chunk = load_as<Chunk>(row.in(args.partner) + byte);
+    const Chunk chunk = load_as<Chunk>(row.in(args.dp_operand) + byte);
     Chunk scaled;
     FAR_UNROLL for (int i = 0; i < kChunkElements<kHalfBytes>; i += 2) {
       scaled[i / 2] = pack<Dtype::fp16>(element(chunk, i) * inverse, element(chunk, i + 1) * inverse);
@@ -61,7 +61,7 @@ FAR_DEVICE void find_row_deltas(const far_backward_kernel_args &args, u32 block)
   const char *out = row.in(problem.out), *remainder = problem.out_remainder ? remainder_row(problem, output) : out;
   float sum = 0.0f, remainder_sum = 0.0f;
   for_each_own_chunk<kDtype>(problem, [&](u32 byte) {
-    const Chunk gradient = load_as<Chunk>(row.in(args.partner) + byte);
+    const Chunk gradient = load_as<Chunk>(row.in(args.dp_operand) + byte);
     sum += chunk_product<kDtype>(load_as<Chunk>(out + byte), gradient);
     if constexpr (kDtype != Dtype::fp32)
       remainder_sum += chunk_product<kDtype>(load_as<Chunk>(remainder + byte), gradient);

@@ -1,59 +1,32 @@
-// The arithmetic between the products of the backward pass, for every loop and for both ways round.
+// The arithmetic between the products of the backward pass, for every loop, in the dQ and the dK/dV problem.
 //
-// With P the probabilities, recomputed from the LSE, and dP the output's gradient times V', the scores' gradient is
+// With P the probabilities, recomputed from the LSE, and dP = dO V', the scores' gradient is
 // dS = P (dP - delta), times the softcap's slope. Then dQ = dS K, dK = dS' Q and dV = P' dO.
 #pragma once
 
-#include "common/work.h"
 #include "gradients/probabilities.h"
+#include "gradients/steps.h"
 
 namespace far {
-
-// Some passing rows of one head. A transposed problem passes all heads of the group, one after the other.
-struct Step {
-  int head, key;
-};
-
-template <class S>
-class Steps {
- public:
-  FAR_DEVICE Steps(const far_backward_kernel_args &args, const Work<S> &work)
-      : heads_(S::kTransposed ? args.passing_heads : 1),
-        first_{work.key_head * heads_, work.key_begin},
-        key_end_(work.key_end) {}
-
-  FAR_DEVICE Step first() const { return first_; }
-  FAR_DEVICE bool has(Step step) const { return step.key < key_end_; }
-  FAR_DEVICE Step after(Step step) const {
-    const bool next_head = S::kTransposed && step.key + S::kKeys >= key_end_ && step.head + 1 < first_.head + heads_;
-    return next_head ? Step{step.head + 1, first_.key} : Step{step.head, step.key + S::kKeys};
-  }
-
- private:
-  int heads_;
-  Step first_;
-  int key_end_;
-};
 
 // Layout says which scores a thread holds: kRows by kColumns, of which get(scores, r, c) is in the workgroup's row
 // row_index(r) and the step's column first_column() + column(c). Columns come in neighbouring pairs. row_sum()
 // adds up over the threads of a row.
 template <class S, class Layout>
 class Derivatives {
-  // What is known of each true query waits in shared memory: the workgroup's rows, or in a transposed problem two
-  // steps' columns.
-  enum Fact { kPivot, kRowExponent, kDelta, kSeedStart, kSeedSalt, kUnit };
+  // Each query's row statistics wait in LDS: for the workgroup's rows, or in the dK/dV problem for two steps' columns.
+  enum Stat { kPivot, kRowExponent, kDelta, kSeedStart, kSeedSalt, kUnit };
   static constexpr bool kHasUnits = kCountsInUnits<S::kDtype>;
-  static constexpr int kFacts = kUnit + kHasUnits;
-  static constexpr int kQueries = S::kTransposed ? S::kKeys : S::kRows;
-  static constexpr int kStepBytes = kFacts * kQueries * sizeof(float);
+  static constexpr int kStats = kUnit + kHasUnits;
+  static constexpr int kQueries = S::kIsDkDv ? S::kKeys : S::kRows;
+  static constexpr int kStepBytes = kStats * kQueries * sizeof(float);
   static_assert(kQueries <= S::kThreads);
 
-  static constexpr int kExponent = kProbabilityExponent<S::kDtype, S::kTransposed>;
+  static constexpr int kExponent = kProbabilityExponent<S::kDtype, S::kIsDkDv>;
   static constexpr float kInverse = 1.0f / (1 << kExponent);
 
  public:
-  static constexpr int kBytes = (S::kTransposed ? 2 : 1) * kStepBytes;
+  static constexpr int kBytes = (S::kIsDkDv ? 2 : 1) * kStepBytes;
 
   // A barrier must pass before the first use, as after each commit.
   FAR_DEVICE Derivatives(const far_backward_kernel_args &args, const Work<S> &work, char *memory)
@@ -65,70 +38,70 @@ class Derivatives {
         all_deltas_(args.deltas),
         all_remainders_(args.problem.lse_remainder),
         key_heads_(args.problem.key_heads),
-        passing_heads_(args.passing_heads),
+        streamed_heads_(args.streamed_heads),
         key_length_(args.problem.key_length) {
-    if constexpr (!S::kTransposed) {
+    if constexpr (!S::kIsDkDv) {
       if (thread_index() < kQueries) {
-        load_facts(work.row(thread_index()).output_index(problem()));
-        store_facts();
+        load_stats(work.row(thread_index()).output_index(problem()));
+        store_stats();
       }
     }
   }
 
   FAR_DEVICE void fetch(Step step) {
-    if constexpr (S::kTransposed) {
+    if constexpr (S::kIsDkDv) {
       const int token =
-          work_.sequence.first_key + smaller<int>(step.key + thread_index() % kQueries, work_.key_end - 1);
-      load_facts((work_.batch * key_heads_ * passing_heads_ + step.head) * key_length_ + token);
+          work_.sequence.first_key + smaller<int>(step.column + thread_index() % kQueries, work_.key_end - 1);
+      load_stats((work_.batch * key_heads_ * streamed_heads_ + step.head) * key_length_ + token);
     }
   }
 
   FAR_DEVICE void commit() {
-    if constexpr (S::kTransposed) {
+    if constexpr (S::kIsDkDv) {
       offset_ = kStepBytes - offset_;
       FAR_OPAQUE("v", lse_);  // As in ChunkCopy::wait.
       FAR_OPAQUE("v", remainder_);
       FAR_OPAQUE("v", delta_);
-      if (thread_index() < kQueries) store_facts();
+      if (thread_index() < kQueries) store_stats();
     }
   }
 
   // Whether some row's scores in this step must be pivoted, and its sole key looked for. The same in a whole wave.
   FAR_DEVICE bool needs_care(Step step) const {
-    const bool may_see_one_key = work_.is_edge(step.key) || problem().mask.kind != FAR_NO_MASK;
+    const bool may_see_one_key = work_.is_edge(step.column) || problem().mask.kind != FAR_NO_MASK;
     bool found = has_options(S::kMode) && problem().dropout_seed && may_see_one_key;
-    if constexpr (S::kTransposed) {
+    if constexpr (S::kIsDkDv) {
       FAR_UNROLL for (u32 first = 0; first < kQueries; first += FAR_WAVE_SIZE) {
-        found |= is_pivot(load_as<float>(facts(kPivot) + (first + lane_index()) % kQueries * sizeof(float)));
+        found |= is_pivot(load_as<float>(stats(kPivot) + (first + lane_index()) % kQueries * sizeof(float)));
       }
     } else {
-      FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) found |= is_pivot(fact(kPivot, r, 0));
+      FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) found |= is_pivot(stat(kPivot, r, 0));
     }
     return any_lane(found);
   }
 
   // dP becomes dP - delta.
   template <class Scores>
-  FAR_DEVICE void subtract_deltas(Scores &differences, Step step) const {
-    drop(differences, step);
+  FAR_DEVICE void subtract_deltas(Scores &dp, Step step) const {
+    drop(dp, step);
     const float scale = has_options(S::kMode) ? problem().kept_scale * kInverse : kInverse;
     for_each([&](int r, int c) {
-      Layout::set(differences, r, c, Layout::get(differences, r, c) * (scale * unit(r, c)) - fact(kDelta, r, c));
+      Layout::set(dp, r, c, Layout::get(dp, r, c) * (scale * unit(r, c)) - stat(kDelta, r, c));
     });
   }
 
-  // Comes before weigh(). A plain kernel does all that is rare here, on raw scores, so no branch need part its
+  // Comes before apply_p(). A plain kernel does all that is rare here, on raw scores, so no branch need part its
   // exponentials from the products around them. It calls settle(r, c) for each sole key.
   template <class Options, class Settle>
   FAR_DEVICE void prepare_if_plain(Options &options, Step step, bool with_care, Settle settle) const {
     if constexpr (!has_options(S::kMode)) {
-      if (!work_.is_edge(step.key) && !with_care) return;
-      options.mask_edge(step.key);
+      if (!work_.is_edge(step.column) && !with_care) return;
+      options.mask_edge(step.column);
       if (!with_care) return;
       FAR_OPTIONAL_BRANCH();
       const float scale = logit_scale_, inverse = fast_reciprocal(scale);
       for_each([&](int r, int c) {
-        const LseParts parts = {fact(kPivot, r, c), fact(kRowExponent, r, c)};
+        const LseParts parts = {stat(kPivot, r, c), stat(kRowExponent, r, c)};
         const float score = pivoted<kExponent>(Layout::get(options.scores, r, c), parts, scale, inverse);
         Layout::set(options.scores, r, c, score);
         if (is_sole_key<kExponent>(probability(score, r, c)) && !args_.lse_gradient) settle(r, c);
@@ -136,15 +109,16 @@ class Derivatives {
     }
   }
 
-  // The raw scores become P, and `factors` is multiplied by P. Under a softcap, take_slope(r, c, slope) comes first.
+  // The raw scores become P, and `factors` is multiplied by P: dP - delta becomes dS. Under a softcap, take_slope(r, c,
+  // slope) comes first.
   template <class Options, class Scores, class TakeSlope>
-  FAR_DEVICE void weigh(Options &options, Scores &factors, Step step, bool with_care, TakeSlope take_slope) const {
+  FAR_DEVICE void apply_p(Options &options, Scores &factors, Step step, bool with_care, TakeSlope take_slope) const {
     Scores &scores = options.scores;
     if constexpr (has_options(S::kMode)) {
       options.scale_and_cap();
       if (is_capped()) find_slopes(scores, take_slope);
-      options.add_biases(step.key, step.head);
-      if (work_.is_edge(step.key)) options.mask_edge(step.key);
+      options.add_biases(step.column, step.head);
+      if (work_.is_edge(step.column)) options.mask_edge(step.column);
     }
 
     for_each([&](int r, int c) {
@@ -157,31 +131,31 @@ class Derivatives {
 
   // With the softcap's slope in `factors`.
   template <class Options, class Scores>
-  FAR_DEVICE void weigh(Options &options, Scores &factors, Step step, bool with_care) const {
-    weigh(options, factors, step, with_care,
-          [&](int r, int c, float slope) { Layout::set(factors, r, c, Layout::get(factors, r, c) * slope); });
+  FAR_DEVICE void apply_p(Options &options, Scores &factors, Step step, bool with_care) const {
+    apply_p(options, factors, step, with_care,
+            [&](int r, int c, float slope) { Layout::set(factors, r, c, Layout::get(factors, r, c) * slope); });
   }
 
   // A key mask's bias is rounded with the score in the forward pass and after it here, so P may also exceed 1.
   template <class Scores>
-  FAR_DEVICE void settle_sole_keys(Scores &probabilities, Scores &factors) const {
+  FAR_DEVICE void settle_sole_keys(Scores &p, Scores &factors) const {
     FAR_OPTIONAL_BRANCH();
     for_each([&](int r, int c) {
-      const float probability = Layout::get(probabilities, r, c);
+      const float probability = Layout::get(p, r, c);
       const bool is_sole = is_sole_key<kExponent>(probability);
-      Layout::set(probabilities, r, c, is_sole ? 1 << kExponent : probability);
+      Layout::set(p, r, c, is_sole ? 1 << kExponent : probability);
       Layout::set(factors, r, c, is_sole && !args_.lse_gradient ? 0.0f : Layout::get(factors, r, c));
     });
   }
 
   FAR_DEVICE bool is_capped() const { return has_options(S::kMode) && problem().softcap != 0.0f; }
 
-  // P becomes the weights of the output's gradient in dV.
+  // P becomes what multiplies dO in dV.
   template <class Scores>
-  FAR_DEVICE void make_value_weights(Scores &probabilities, Step step) const {
-    drop(probabilities, step);
+  FAR_DEVICE void prepare_p_for_dv(Scores &p, Step step) const {
+    drop(p, step);
     if constexpr (kHasUnits) {
-      for_each([&](int r, int c) { Layout::set(probabilities, r, c, Layout::get(probabilities, r, c) * unit(r, c)); });
+      for_each([&](int r, int c) { Layout::set(p, r, c, Layout::get(p, r, c) * unit(r, c)); });
     }
   }
 
@@ -197,11 +171,11 @@ class Derivatives {
     if (!has_options(S::kMode) || !problem().dropout_seed) return;
     FAR_OPTIONAL_BRANCH();
     const int first =
-        S::kTransposed ? work_.row(0).token - work_.sequence.first_query : step.key + Layout::first_column();
+        S::kIsDkDv ? work_.row(0).token - work_.sequence.first_query : step.column + Layout::first_column();
     const int first_key = fresh(first);
     for_each([&](int r, int c) {
-      const far_row_seed seed = {bits_as<u32>(fact(kSeedStart, r, c)), bits_as<u32>(fact(kSeedSalt, r, c))};
-      const int key = first_key + (S::kTransposed ? Layout::row_index(r) : Layout::column(c));
+      const far_row_seed seed = {bits_as<u32>(stat(kSeedStart, r, c)), bits_as<u32>(stat(kSeedSalt, r, c))};
+      const int key = first_key + (S::kIsDkDv ? Layout::row_index(r) : Layout::column(c));
       Layout::set(values, r, c,
                   far_dropout_draw(seed, key) < problem().dropout_threshold ? 0.0f : Layout::get(values, r, c));
     });
@@ -217,12 +191,12 @@ class Derivatives {
   }
 
   FAR_DEVICE float probability(float score, int r, int c) const {
-    const float logit = has_options(S::kMode) ? score - fact(kPivot, r, c) : score;
-    return fast_exp2(logit * (has_options(S::kMode) ? kLog2e : logit_scale_ * kLog2e) + fact(kRowExponent, r, c));
+    const float logit = has_options(S::kMode) ? score - stat(kPivot, r, c) : score;
+    return fast_exp2(logit * (has_options(S::kMode) ? kLog2e : logit_scale_ * kLog2e) + stat(kRowExponent, r, c));
   }
 
   FAR_DEVICE static bool is_pivot(float pivot) { return has_options(S::kMode) ? is_huge(pivot) : pivot != 0.0f; }
-  FAR_DEVICE float unit(int r, int c) const { return kHasUnits ? fact(kUnit, r, c) : 1.0f; }
+  FAR_DEVICE float unit(int r, int c) const { return kHasUnits ? stat(kUnit, r, c) : 1.0f; }
 
   template <class Scores, class TakeSlope>
   FAR_DEVICE void find_slopes(Scores &capped, TakeSlope take_slope) const {
@@ -234,7 +208,7 @@ class Derivatives {
     });
   }
 
-  FAR_DEVICE void load_facts(u32 output_index) {
+  FAR_DEVICE void load_stats(u32 output_index) {
     output_index_ = output_index;
     lse_ = all_lse_[output_index];
     remainder_ = (all_remainders_ ? all_remainders_ : all_lse_)[output_index];
@@ -242,9 +216,9 @@ class Derivatives {
     if constexpr (kHasUnits) unit_ = args_.gradient_units[output_index];
   }
 
-  // In the forms that weigh() wants.
-  FAR_DEVICE void store_facts() {
-    const auto store = [&](Fact which, auto value) { store_as(facts(which) + thread_index() * sizeof(float), value); };
+  // In the forms that apply_p() wants.
+  FAR_DEVICE void store_stats() {
+    const auto store = [&](Stat which, auto value) { store_as(stats(which) + thread_index() * sizeof(float), value); };
     const float remainder = all_remainders_ ? remainder_ : 0.0f;
     const LseParts parts =
         has_options(S::kMode) ? pivot_at_lse<kExponent>(lse_, remainder) : pivot_if_huge<kExponent>(lse_, remainder);
@@ -261,14 +235,14 @@ class Derivatives {
     }
   }
 
-  FAR_DEVICE char *facts(Fact which) const { return memory_ + offset_ + which * kQueries * sizeof(float); }
+  FAR_DEVICE char *stats(Stat which) const { return memory_ + offset_ + which * kQueries * sizeof(float); }
 
-  FAR_DEVICE float fact(Fact which, int r, int c) const {
-    if constexpr (S::kTransposed) {
-      const char *own = facts(which) + Layout::first_column() * sizeof(float);
+  FAR_DEVICE float stat(Stat which, int r, int c) const {
+    if constexpr (S::kIsDkDv) {
+      const char *own = stats(which) + Layout::first_column() * sizeof(float);
       return load_as<Vector<float, 2>>(own + Layout::column(c - c % 2) * sizeof(float))[c % 2];
     } else {
-      return load_as<float>(facts(which) + Layout::row_index(r) * sizeof(float));
+      return load_as<float>(stats(which) + Layout::row_index(r) * sizeof(float));
     }
   }
 
@@ -277,7 +251,7 @@ class Derivatives {
   char *const memory_;
   Held<float> logit_scale_;
   Held<float *> all_lse_, all_deltas_, all_remainders_;
-  Held<int> key_heads_, passing_heads_, key_length_;
+  Held<int> key_heads_, streamed_heads_, key_length_;
   int offset_ = 0;
   u32 output_index_ = 0;
   float lse_ = 0.0f, delta_ = 0.0f, remainder_ = 0.0f, unit_ = 1.0f;

@@ -31,7 +31,7 @@ class KeyCentre {
  public:
   FAR_DEVICE KeyCentre(const far_forward_kernel_args &problem, int entry, int head)
       : problem_(problem),
-        sequence_(problem.sequences.key_offsets ? packed_keys(problem, entry) : batched_sequence(problem, entry)),
+        sequence_(problem.sequences.key_offsets ? varlen_keys(problem, entry) : batched_sequence(problem, entry)),
         head_(head),
         samples_(smaller(sequence_.keys, clamped(sequence_.keys / kKeysPerSample, kFewestSamples, kMostSamples))) {}
 
@@ -70,7 +70,7 @@ class KeyCentre {
   // Adds up over the workgroup's keys, in a fixed order. Returns whether this is the wave that has the totals.
   FAR_DEVICE bool gather() {
     constexpr int kWaves = FAR_ROW_KERNEL_THREADS / FAR_WAVE_SIZE;
-    FAR_SHARED float waves[kWaves][kSums][kKeyLanes];
+    FAR_LDS float waves[kWaves][kSums][kKeyLanes];
     FAR_UNROLL for (int i = 0; i < kSums; i++) {
       sums_[i] = sum_over_lanes<kKeyLanes, FAR_WAVE_SIZE>(sums_[i]);
       if (lane_index() < kKeyLanes) waves[wave_index()][i][lane_index()] = sums_[i];

@@ -7,8 +7,8 @@ namespace far {
 
 // Probabilities are this power of two larger for dV, as weights are in the forward pass. dP - delta is as much smaller,
 // so dS is not scaled.
-template <Dtype kDtype, bool kTransposed>
-constexpr int kProbabilityExponent = kTransposed && kDtype == Dtype::fp16 ? 15 : 0;
+template <Dtype kDtype, bool kIsDkDv>
+constexpr int kProbabilityExponent = kIsDkDv && kDtype == Dtype::fp16 ? 15 : 0;
 
 // A row with no keys has an LSE of +inf, and needs no care.
 FAR_DEVICE bool is_huge(float lse) { return __builtin_fabsf(lse) > FAR_HUGE_LSE && lse != kInfinity; }

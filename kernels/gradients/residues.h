@@ -24,12 +24,12 @@ FAR_DEVICE Vector<float, 2> centre_pair(const float *centre, int channel, int he
 template <class S, class Layout>
 class Residues {
  public:
-  // `gradients` is dS without the softcap's slope.
+  // `ds` is without the softcap's slope.
   template <class Scores>
-  FAR_DEVICE void add(const Scores &gradients) {
+  FAR_DEVICE void add(const Scores &ds) {
     FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) {
       FAR_UNROLL for (int c = 0; c < Layout::kColumns; c += 2) {
-        sums_[r] += Layout::get(gradients, r, c) + Layout::get(gradients, r, c + 1);
+        sums_[r] += Layout::get(ds, r, c) + Layout::get(ds, r, c + 1);
       }
       FAR_OPAQUE("v", sums_[r]);  // Or LLVM adds them up after the next product.
     }
@@ -38,10 +38,10 @@ class Residues {
   // Under a softcap, delta's error reaches dQ through the row's mean slope. A loop that adds none corrects nothing
   // then.
   template <class Scores>
-  FAR_DEVICE void add_slopes(const Scores &probabilities, const Scores &slopes) {
+  FAR_DEVICE void add_slopes(const Scores &p, const Scores &slopes) {
     FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) {
       FAR_UNROLL for (int c = 0; c < Layout::kColumns; c++) {
-        mean_slopes_[r] += Layout::get(probabilities, r, c) * Layout::get(slopes, r, c);
+        mean_slopes_[r] += Layout::get(p, r, c) * Layout::get(slopes, r, c);
       }
     }
   }

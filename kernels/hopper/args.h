@@ -11,20 +11,20 @@
 #define FAR_ALIGNED(bytes) _Alignas(bytes)
 #endif
 
-/* The driver's description of a tensor to the copy engine, which reads zeros, and writes nothing, past the end of an
- * axis. To make that end any token, such as the last of a sequence in a packed batch, the axes are:
+/* The driver's description of a tensor to TMA, which reads zeros, and writes nothing, past the end of an
+ * axis. To make that end any token, such as the last of a sequence in a varlen batch, the axes are:
  *   channel, head
  *   distance  FAR_MAP_TOKENS - end + token, with the token's stride
  *   offset    of token `end` in the batch entry, in steps of 16 bytes
  *   wrap      always FAR_MAP_TOKENS, with a stride that takes that many tokens off again, modulo 2^64
- * A lower base address would spare the last, but the engine touches the base for what lies past an end. */
+ * A lower base address would spare the last, but TMA touches the base for what lies past an end. */
 enum { FAR_MAP_TOKENS = 1 << 30, FAR_MAP_OFFSET_BYTES = 16 };
 
 typedef struct far_tensor_map {
   FAR_ALIGNED(64) unsigned long long opaque[16];
 } far_tensor_map;
 
-/* A tile of rows with some of its keys. */
+/* A work item: a tile of rows with some of its keys. */
 typedef struct far_piece {
   int batch, head, token, token_end; /* Of the first row; and where its sequence ends. */
   int position;                      /* The key that a causal mask aligns with that row. */
@@ -36,29 +36,29 @@ typedef struct far_piece {
 } far_piece;
 enum { FAR_WHOLE_TILE = -1, FAR_NO_PIECE = -2 };
 
-/* One workgroup stays on each multiprocessor, and takes tile after tile. The tiles that would not fill a last round are
- * laid end to end, and each workgroup takes an equal share of their steps. Its part of the n-th of them has partial
- * results number n + its own index. */
+/* A persistent kernel: one workgroup stays on each multiprocessor, and takes tile after tile. The tiles that would not
+ * fill a last round go by stream-K: they are laid end to end, and each workgroup takes an equal share of their steps.
+ * Its part of the n-th of them has partial results number n + its own index. */
 typedef struct far_schedule {
   unsigned workgroups;
-  unsigned whole_tiles, shared_tiles;
+  unsigned whole_tiles, stream_k_tiles;
   unsigned tile_steps, share; /* In steps. */
   unsigned *claimed; /* Null if workgroups take tiles in turn; else how many they took after the first round. */
-  far_piece *pieces; /* [shared_tiles], for the merge kernel. */
+  far_piece *pieces; /* [stream_k_tiles], for the merge kernel. */
 } far_schedule;
 
 /* The tensors of a pass; see far_backward_kernel_args. The result is the output, or the gradient of problem.q. */
-enum { FAR_MAP_Q, FAR_MAP_K, FAR_MAP_V, FAR_MAP_RESULT, FAR_MAP_PARTNER, FAR_MAP_PARTNER_RESULT, FAR_MAP_COUNT };
+enum { FAR_MAP_Q, FAR_MAP_K, FAR_MAP_V, FAR_MAP_RESULT, FAR_MAP_DP_OPERAND, FAR_MAP_DV, FAR_MAP_COUNT };
 
 typedef struct far_hopper_kernel_args {
-  /* Its `group` is the query heads that share a tile, a power of two, and its key heads are as many more. The partial
-   * results are [partials, tile_rows, .]. */
+  /* Its `group` is the query heads that are folded into a tile, a power of two, and its key heads are as many more. The
+   * partial results are [partials, tile_rows, .]. */
   far_forward_kernel_args problem;
   far_schedule schedule;
-  int group_shift;            /* log2(problem.group) */
-  int key_head_uses;          /* How many of the problem's key heads are one and the same. */
-  int tile_rows, merged_rows; /* The second is less where no tile is full. */
-  int passing_heads, follows; /* These and the next three are as in far_backward_kernel_args. */
+  int group_shift;             /* log2(problem.group) */
+  int key_head_uses;           /* How many of the problem's key heads are one and the same. */
+  int tile_rows, merged_rows;  /* The second is less where no tile is full. */
+  int streamed_heads, follows; /* These and the next three are as in far_backward_kernel_args. */
   const float *lse_gradient, *deltas, *key_centres;
   struct {
     unsigned batch, token;

@@ -8,17 +8,17 @@
 
 namespace far {
 
-template <Dtype dtype, int head_size, far_hopper_tile tile, bool transposed>
+template <Dtype dtype, int head_size, far_hopper_tile tile, bool is_dkdv>
 struct HopperBackwardShape : HopperShape<dtype, head_size, tile> {
-  static constexpr bool kTransposed = transposed;
-  static constexpr int kOwnOperands = 2, kMaps = transposed ? FAR_MAP_COUNT : FAR_MAP_PARTNER_RESULT;
-  static constexpr int kExponent = kProbabilityExponent<dtype, transposed>;
+  static constexpr bool kIsDkDv = is_dkdv;
+  static constexpr int kStationaryOperands = 2, kMaps = is_dkdv ? FAR_MAP_COUNT : FAR_MAP_DV;
+  static constexpr int kExponent = kProbabilityExponent<dtype, is_dkdv>;
   static constexpr float kInverse = 1.0f / (1 << kExponent);
 
-  // What is known of each true query: the parts of its LSE, and the delta. They pass by when it does.
-  struct Facts {
+  // The row statistics of each query: the parts of its LSE, and the delta. They are streamed when it is.
+  struct Scalars {
     static constexpr int kCount = 3;
-    FAR_DEVICE static constexpr bool exist(const far_hopper_kernel_args &) { return transposed; }
+    FAR_DEVICE static constexpr bool exist(const far_hopper_kernel_args &) { return is_dkdv; }
 
     FAR_DEVICE static Vector<float, kCount> of_output(const far_hopper_kernel_args &args, u32 index) {
       const float remainder = args.problem.lse_remainder ? args.problem.lse_remainder[index] : 0.0f;
@@ -31,7 +31,7 @@ struct HopperBackwardShape : HopperShape<dtype, head_size, tile> {
                                 Vector<float, kCount> (&found)[kQueries], QueryOf query_of) {
       const far_forward_kernel_args &problem = args.problem;
       const u32 first =
-          (piece.batch * problem.key_heads * args.passing_heads + head) * problem.key_length + piece.first_key;
+          (piece.batch * problem.key_heads * args.streamed_heads + head) * problem.key_length + piece.first_key;
       FAR_UNROLL for (int i = 0; i < kQueries; i++) found[i] = of_output(args, first + query_of(i));
     }
   };
@@ -42,7 +42,7 @@ class HopperBackwardLoop : Consumer<S> {
   using Base = Consumer<S>;
   using Base::args_, Base::feed_, Base::piece_, Base::key_, Base::key_end_;
   enum { kPivot, kRowExponent, kDelta };
-  static_assert(S::kOwnBuffers > 1, "a buffer is freed during the next piece");
+  static_assert(S::kStationaryBuffers > 1, "a buffer is freed during the next piece");
 
  public:
   using Base::Base;
@@ -50,9 +50,9 @@ class HopperBackwardLoop : Consumer<S> {
   FAR_DEVICE void run() {
     do {
       Base::begin_piece();
-      if constexpr (!S::kTransposed) find_own_facts();
+      if constexpr (!S::kIsDkDv) find_stats();
       const int first_key = key_;
-      int heads = S::kTransposed ? args_.passing_heads : 1;
+      int heads = S::kIsDkDv ? args_.streamed_heads : 1;
       for (bool adds = false; heads > 0; adds = true) {
         step(adds);
         Base::release_staged();
@@ -65,11 +65,11 @@ class HopperBackwardLoop : Consumer<S> {
 
  private:
   FAR_DEVICE void step(bool adds) {
-    feed_.passing_rings[0].await(stage_);
+    feed_.streamed_rings[0].await(stage_);
     Base::multiply(scores_, 0, stage_);
-    feed_.passing_rings[1].await(stage_);
-    Base::multiply(differences_, 1, stage_);
-    if constexpr (S::kTransposed) feed_.fact_ring.await(stage_);
+    feed_.streamed_rings[1].await(stage_);
+    Base::multiply(dp_, 1, stage_);
+    if constexpr (S::kIsDkDv) feed_.scalar_ring.await(stage_);
     const bool with_care = needs_care();
 
     await_products<1>(scores_);
@@ -77,54 +77,54 @@ class HopperBackwardLoop : Consumer<S> {
     if (with_care) {
       const float inverse = fast_reciprocal(args_.problem.logit_scale);
       for_each_element(scores_, [&](float &score, int r, int column) {
-        const LseParts parts = {fact(kPivot, r, column), fact(kRowExponent, r, column)};
+        const LseParts parts = {scalar(kPivot, r, column), scalar(kRowExponent, r, column)};
         score = pivoted<S::kExponent>(score, parts, args_.problem.logit_scale, inverse);
       });
     }
     const float scale = args_.problem.logit_scale * kLog2e;
     for_each_element(scores_, [&](float &score, int r, int column) {
-      score = fast_exp2(score * scale + fact(kRowExponent, r, column));
+      score = fast_exp2(score * scale + scalar(kRowExponent, r, column));
     });
 
-    await_products<0>(differences_);
-    if constexpr (!S::kTransposed) feed_.passing_rings[1].release_for_wave(stage_);
+    await_products<0>(dp_);
+    if constexpr (!S::kIsDkDv) feed_.streamed_rings[1].release_for_wave(stage_);
     if (with_care && !args_.lse_gradient) settle_sole_keys();
-    typename Base::Weights probabilities, gradients;
+    typename Base::Weights p, ds;
     FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
       Matrix::Block block;
       FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
-        const float delta = fact(kDelta, Matrix::lane_row(e), k * FAR_BLOCK + Matrix::column(e));
-        block[e] = (differences_[k][e] * S::kInverse - delta) * scores_[k][e];
-        if constexpr (!S::kTransposed) residues_[Matrix::lane_row(e)][e % 2] += block[e];
+        const float delta = scalar(kDelta, Matrix::lane_row(e), k * FAR_BLOCK + Matrix::column(e));
+        block[e] = (dp_[k][e] * S::kInverse - delta) * scores_[k][e];
+        if constexpr (!S::kIsDkDv) residues_[Matrix::lane_row(e)][e % 2] += block[e];
       }
-      gradients[k] = Matrix::weight_operand<S::kDtype>(block);
-      probabilities[k] = Matrix::weight_operand<S::kDtype>(scores_[k]);
+      ds[k] = Matrix::weight_operand<S::kDtype>(block);
+      p[k] = Matrix::weight_operand<S::kDtype>(scores_[k]);
     }
 
-    Base::accumulate(sums_[0], gradients, 0, stage_, adds);
-    if constexpr (S::kTransposed) {
-      Base::accumulate(sums_[1], probabilities, 1, stage_, adds);
-      feed_.fact_ring.release(stage_);
+    Base::accumulate(sums_[0], ds, 0, stage_, adds);
+    if constexpr (S::kIsDkDv) {
+      Base::accumulate(sums_[1], p, 1, stage_, adds);
+      feed_.scalar_ring.release(stage_);
       await_products<0>(sums_[1]);
-      feed_.passing_rings[1].release_for_wave(stage_);
+      feed_.streamed_rings[1].release_for_wave(stage_);
     }
     await_products<0>(sums_[0]);
-    feed_.passing_rings[0].release_for_wave(stage_);
+    feed_.streamed_rings[0].release_for_wave(stage_);
     stage_.advance();
   }
 
-  FAR_DEVICE float fact(int which, int r, int column) const {
-    return S::kTransposed ? Base::fact(stage_, which, column) : own_facts_[r][which];
+  FAR_DEVICE float scalar(int which, int r, int column) const {
+    return S::kIsDkDv ? Base::scalar(stage_, which, column) : stats_[r][which];
   }
 
   FAR_DEVICE bool needs_care() const {
     bool found = false;
-    if constexpr (S::kTransposed) {
+    if constexpr (S::kIsDkDv) {
       FAR_UNROLL for (int i = 0; i < S::kKeys; i += FAR_WAVE_SIZE) {
-        found |= feed_.facts[stage_.slot][kPivot][i + lane_index()] != 0.0f;
+        found |= feed_.scalars[stage_.slot][kPivot][i + lane_index()] != 0.0f;
       }
     } else {
-      found = own_facts_[0][kPivot] != 0.0f || own_facts_[1][kPivot] != 0.0f;
+      found = stats_[0][kPivot] != 0.0f || stats_[1][kPivot] != 0.0f;
     }
     return any_lane(found);
   }
@@ -133,8 +133,8 @@ class HopperBackwardLoop : Consumer<S> {
   FAR_DEVICE void settle_sole_keys() {
     FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
       FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
-        const float delta = fact(kDelta, Matrix::lane_row(e), k * FAR_BLOCK + Matrix::column(e));
-        if (is_sole_key<S::kExponent>(scores_[k][e])) differences_[k][e] = delta / S::kInverse;
+        const float delta = scalar(kDelta, Matrix::lane_row(e), k * FAR_BLOCK + Matrix::column(e));
+        if (is_sole_key<S::kExponent>(scores_[k][e])) dp_[k][e] = delta / S::kInverse;
       }
     }
   }
@@ -154,12 +154,12 @@ class HopperBackwardLoop : Consumer<S> {
   }
 
   // Looking at the centre now also brings it into the cache.
-  FAR_DEVICE void find_own_facts() {
+  FAR_DEVICE void find_stats() {
     Vector<float, 4> part = {};
     if (args_.key_centres)
       part = load_as<decltype(part)>(centre() + smaller<int>(4 * lane_index(), args_.problem.head_size - 4));
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
-      own_facts_[r] = S::Facts::of_output(args_, output_index(r));
+      stats_[r] = S::Scalars::of_output(args_, output_index(r));
       residues_[r][0] = residues_[r][1] = 0.0f;
     }
     has_centre_ = any_lane(part[0] != 0.0f || part[1] != 0.0f || part[2] != 0.0f || part[3] != 0.0f);
@@ -173,9 +173,9 @@ class HopperBackwardLoop : Consumer<S> {
   }
 
   FAR_DEVICE void store() {
-    if (!S::kTransposed && has_centre_) subtract_residues();
+    if (!S::kIsDkDv && has_centre_) subtract_residues();
     const float soundness = feed_.piece(piece_).is_sound ? 1.0f : kNan;
-    FAR_UNROLL for (int i = 0; i < (S::kTransposed ? 2 : 1); i++) {
+    FAR_UNROLL for (int i = 0; i < (S::kIsDkDv ? 2 : 1); i++) {
       // Rows of no sequence may hold NaN, and the one step of their piece has multiplied them.
       if (key_end_ == 0) for_each_element(sums_[i], [](float &sum, int, int) { sum = 0.0f; });
       const float factor = soundness * (i == 0 ? args_.problem.logit_scale : S::kInverse);
@@ -187,11 +187,11 @@ class HopperBackwardLoop : Consumer<S> {
   }
 
   Base::Stage stage_;
-  Vector<float, S::Facts::kCount> own_facts_[Matrix::kLaneRows];
+  Vector<float, S::Scalars::kCount> stats_[Matrix::kLaneRows];
   float residues_[Matrix::kLaneRows][2];  // Two chains of sums in each row, against their latency.
   bool has_centre_ = false;
-  Base::Scores scores_ = {}, differences_ = {};
-  Base::Sums sums_[S::kTransposed ? 2 : 1] = {};
+  Base::Scores scores_ = {}, dp_ = {};
+  Base::Sums sums_[S::kIsDkDv ? 2 : 1] = {};
 };
 
 }  // namespace far

@@ -144,9 +144,9 @@ class ClusterLoop {
   FAR_DEVICE int lane_key(int key) const { return key + static_cast<int>(lane_index()) * stride_; }
   FAR_DEVICE Pages pages() const { return Pages(args_.sequences, head_.batch); }
 
-  static constexpr int kSharedBytes = S::kWaves * kRingBytes + Queries::kBytes + Merge::kBytes;
+  static constexpr int kLdsBytes = S::kWaves * kRingBytes + Queries::kBytes + Merge::kBytes;
   FAR_DEVICE static char *ring(int wave) {
-    return shared_memory<kSharedBytes, FAR_CLUSTER_SHARED_BYTES(S::kTile)>() + wave * kRingBytes;
+    return lds_memory<kLdsBytes, FAR_CLUSTER_LDS_BYTES(S::kTile)>() + wave * kRingBytes;
   }
   FAR_DEVICE static char *stage(u32 step) { return ring(wave_index()) + step % S::kStages * kStageBytes; }
   FAR_DEVICE static char *query_memory() { return ring(S::kWaves); }

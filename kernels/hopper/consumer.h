@@ -13,7 +13,7 @@ struct HopperShape {
   static constexpr int kConsumers = tile.consumers;
   static constexpr int kThreads = (1 + kConsumers) * FAR_WARPGROUP_THREADS;
   static constexpr int kStages = tile.stages;
-  static constexpr int kOwnBuffers = tile.own_buffers;
+  static constexpr int kStationaryBuffers = tile.stationary_buffers;
 
   static constexpr int kHeadSize = head_size;
   static constexpr int kKeys = tile.keys;
@@ -46,7 +46,7 @@ FAR_DEVICE void for_each_element(Matrix::Block (&blocks)[kBlocks], Body body) {
   }
 }
 
-// S also gives kOwnOperands, kMaps, kTransposed and Facts.
+// S also gives kStationaryOperands, kMaps, kIsDkDv and Scalars.
 template <class S>
 class Consumer {
  public:
@@ -54,8 +54,8 @@ class Consumer {
       : args_(args), feed_(feed), wave_(wave) {}
 
  protected:
-  using Own = Feed<S>::Own;
-  using Passing = Feed<S>::Passing;
+  using Stationary = Feed<S>::Stationary;
+  using Streamed = Feed<S>::Streamed;
   using Stage = Turn<S::kStages>;
   using Scores = Matrix::Block[S::kKeyBlocks];
   using Weights = Matrix::Operand[S::kKeyBlocks];
@@ -69,31 +69,32 @@ class Consumer {
     key_end_ = uniform_in_wave(piece.key_end);
     unmasked_begin_ = uniform_in_wave(piece.unmasked_begin);
     unmasked_end_ = uniform_in_wave(piece.unmasked_end);
-    feed_.own_ring.await(OwnTurn::of_use(piece_));
+    feed_.stationary_ring.await(StationaryTurn::of_use(piece_));
   }
 
-  FAR_DEVICE void release_own(u32 piece) { feed_.own_ring.release(OwnTurn::of_use(piece)); }
+  FAR_DEVICE void release_stationary(u32 piece) { feed_.stationary_ring.release(StationaryTurn::of_use(piece)); }
 
   // ---- Products, which only start ----
 
-  // Own operand i times the rows of passing operand i. It is read from shared memory each time: in registers it gains
-  // 1% at most, and ptxas 13.0 then sometimes overwrites it within the loop.
+  // Stationary operand i times the rows of streamed operand i. It is read from shared memory each time: in registers it
+  // gains 1% at most, and ptxas 13.0 then sometimes overwrites it within the loop.
   FAR_DEVICE void multiply(Scores &scores, int i, Stage stage) {
-    const u64 rows = Own::describe(own_rows(piece_, i, wave_ / kGroupWaves * kGroupWaves));
-    const u64 columns = Passing::describe(feed_.passing[i][stage.slot]);
+    const u64 rows = Stationary::describe(stationary_rows(piece_, i, wave_ / kGroupWaves * kGroupWaves));
+    const u64 columns = Streamed::describe(feed_.streamed[i][stage.slot]);
     begin_products();
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
-      start_scores<S::kDtype>(scores, Own::at_channel_block(rows, c), Passing::at_channel_block(columns, c), c > 0);
+      start_scores<S::kDtype>(scores, Stationary::at_channel_block(rows, c), Streamed::at_channel_block(columns, c),
+                              c > 0);
     }
     end_products();
   }
 
-  // The weights times passing operand i. Unless `adds`, the sums start anew.
+  // The weights times streamed operand i. Unless `adds`, the sums start anew.
   FAR_DEVICE void accumulate(Sums &sums, const Weights &weights, int i, Stage stage, bool adds) {
-    const u64 rows = Passing::describe(feed_.passing[i][stage.slot]);
+    const u64 rows = Streamed::describe(feed_.streamed[i][stage.slot]);
     begin_products();
     FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
-      start_sums<S::kDtype>(sums, weights[k], Passing::at_row_block(rows, k), k > 0 || adds);
+      start_sums<S::kDtype>(sums, weights[k], Streamed::at_row_block(rows, k), k > 0 || adds);
     }
     end_products();
   }
@@ -119,25 +120,25 @@ class Consumer {
     }
   }
 
-  FAR_DEVICE float fact(Stage stage, int which, int column) const {
+  FAR_DEVICE float scalar(Stage stage, int which, int column) const {
     return load_as<Vector<float, 2>>(
-        &feed_.facts[stage.slot][which][Matrix::first_column() + column / 2 * 2])[column % 2];
+        &feed_.scalars[stage.slot][which][Matrix::first_column() + column / 2 * 2])[column % 2];
   }
 
-  // ---- Results, which leave through the buffer that had the piece's own operand i ----
+  // ---- Results, which leave through the buffer that had the piece's stationary operand i ----
 
   FAR_DEVICE void stage_result(u32 number, int i, const Sums &sums) {
-    char *rows = own_rows(number, i, wave_);
+    char *rows = stationary_rows(number, i, wave_);
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
-      Own::write_block(rows, c, Matrix::weight_operand<S::kDtype>(sums[c]));
+      Stationary::write_block(rows, c, Matrix::weight_operand<S::kDtype>(sums[c]));
     }
     fence_shared_writes();
     __syncwarp();
     if (lane_index() == 0) {
       const far_piece &piece = feed_.piece(number);
       const Row first = row_of(args_, piece, wave_ * FAR_BLOCK);
-      const int map = i == 0 ? FAR_MAP_RESULT : FAR_MAP_PARTNER_RESULT;
-      Own::store(rows, {args_, map, first.batch, first.head, first.token, piece.token_end});
+      const int map = i == 0 ? FAR_MAP_RESULT : FAR_MAP_DV;
+      Stationary::store(rows, {args_, map, first.batch, first.head, first.token, piece.token_end});
     }
   }
 
@@ -146,7 +147,7 @@ class Consumer {
   FAR_DEVICE void release_staged() {
     if (!holds_result_) return;
     wait_for_stores();
-    release_own(piece_ - 1);
+    release_stationary(piece_ - 1);
     holds_result_ = false;
   }
 
@@ -170,9 +171,9 @@ class Consumer {
     });
   }
 
-  using OwnTurn = Turn<S::kOwnBuffers>;
-  FAR_DEVICE char *own_rows(u32 piece, int i, int wave) const {
-    return feed_.own[OwnTurn::of_use(piece).slot][i] + wave * FAR_BLOCK * Own::kRowBytes;
+  using StationaryTurn = Turn<S::kStationaryBuffers>;
+  FAR_DEVICE char *stationary_rows(u32 piece, int i, int wave) const {
+    return feed_.stationary[StationaryTurn::of_use(piece).slot][i] + wave * FAR_BLOCK * Stationary::kRowBytes;
   }
 
   int unmasked_begin_, unmasked_end_;

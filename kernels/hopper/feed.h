@@ -1,6 +1,6 @@
-// How Hopper's loops get their operands. The first warpgroup only fetches, each buffer as soon as it is free: one wave
-// chooses the pieces and fetches their own rows, two fetch the rows that pass by, K's and V's, and one fetches the
-// numbers that go with those. The other warpgroups, the consumers, compute.
+// How Hopper's loops get their operands. The first warpgroup, the producer, only fetches by TMA, each buffer as soon as
+// it is free: one wave chooses the pieces and fetches their stationary rows, two fetch the streamed rows, K's and V's,
+// and one fetches the scalars that go with those. The other warpgroups, the consumers, compute.
 #pragma once
 
 #include "hopper/wgmma.h"
@@ -50,28 +50,28 @@ class Ring {
   Barrier filled_[kCount], freed_[kCount];
 };
 
-// The workgroup's shared memory. S::Facts says which numbers go with each passing row.
+// The workgroup's shared memory. S::Scalars says which scalars go with each streamed row.
 template <class S>
 class Feed {
   static constexpr int kPieces = 4;  // That may be known at once.
   // How many steps before the end of a piece the next is chosen: late, so that free workgroups claim first.
   static constexpr int kNotice = 3;
 
-  using Facts = S::Facts;
+  using Scalars = S::Scalars;
 
  public:
-  using Own = Panels<S::kRows, S::kHeadSize>;
-  using Passing = Panels<S::kKeys, S::kHeadSize>;
+  using Stationary = Panels<S::kRows, S::kHeadSize>;
+  using Streamed = Panels<S::kKeys, S::kHeadSize>;
 
-  char own[S::kOwnBuffers][S::kOwnOperands][Own::kBytes];
-  char passing[2][S::kStages][Passing::kBytes];
-  float facts[S::kStages][Facts::kCount][S::kKeys];
-  Ring<S::kOwnBuffers> own_ring;
-  Ring<S::kStages> passing_rings[2], fact_ring;
+  char stationary[S::kStationaryBuffers][S::kStationaryOperands][Stationary::kBytes];
+  char streamed[2][S::kStages][Streamed::kBytes];
+  float scalars[S::kStages][Scalars::kCount][S::kKeys];
+  Ring<S::kStationaryBuffers> stationary_ring;
+  Ring<S::kStages> streamed_rings[2], scalar_ring;
 
   // For all threads.
   FAR_DEVICE static Feed &start(const far_hopper_kernel_args &args) {
-    constexpr int kRequested = FAR_HOPPER_SHARED_BYTES(S::kHeadSize, S::kTile, S::kOwnOperands);
+    constexpr int kRequested = FAR_HOPPER_LDS_BYTES(S::kHeadSize, S::kTile, S::kStationaryOperands);
     static_assert(sizeof(Feed) <= kRequested && kRequested <= 227 * 1024);
     extern __shared__ __align__(1024) char panels[];  // The swizzle works on addresses.
     Feed &feed = *reinterpret_cast<Feed *>(panels);
@@ -79,10 +79,10 @@ class Feed {
     constexpr int kConsumerThreads = S::kConsumers * FAR_WARPGROUP_THREADS;
     if (thread_index() < S::kMaps) prefetch_map(args.maps[thread_index()]);
     if (wave_index() == 1) {
-      feed.own_ring.start(1, kConsumerThreads);
-      FAR_UNROLL for (int i = 0; i < 2; i++) feed.passing_rings[i].start(1, kConsumerThreads / FAR_WAVE_SIZE);
-      feed.fact_ring.start(FAR_WAVE_SIZE, kConsumerThreads);
-      feed.piece_ring_.start(1, kConsumerThreads + 2 + (Facts::exist(args) ? FAR_WAVE_SIZE : 0));
+      feed.stationary_ring.start(1, kConsumerThreads);
+      FAR_UNROLL for (int i = 0; i < 2; i++) feed.streamed_rings[i].start(1, kConsumerThreads / FAR_WAVE_SIZE);
+      feed.scalar_ring.start(FAR_WAVE_SIZE, kConsumerThreads);
+      feed.piece_ring_.start(1, kConsumerThreads + 2 + (Scalars::exist(args) ? FAR_WAVE_SIZE : 0));
       if (lane_index() == 0) feed.wanted_.start(1);
       fence_shared_writes();
     }
@@ -100,12 +100,12 @@ class Feed {
   // For the first warpgroup.
   FAR_DEVICE void produce(const far_hopper_kernel_args &args, int wave) {
     if (wave == 3) {
-      if (Facts::exist(args)) fetch_facts(args);
+      if (Scalars::exist(args)) fetch_scalars(args);
     } else if (elects_this_lane()) {
       if (wave == 0) {
         choose_pieces(args);
       } else {
-        fetch_passing(args, wave - 1);
+        fetch_streamed(args, wave - 1);
       }
     }
   }
@@ -121,13 +121,14 @@ class Feed {
       if (next.partial == FAR_NO_PIECE) return;
 
       const auto corner = [&](int i) {
-        return Corner(args, i == 0 ? FAR_MAP_Q : FAR_MAP_PARTNER, next.batch, next.head, next.token, next.token_end);
+        return Corner(args, i == 0 ? FAR_MAP_Q : FAR_MAP_DP_OPERAND, next.batch, next.head, next.token, next.token_end);
       };
-      if (number >= S::kOwnBuffers) Own::prefetch(corner(0));  // While the buffer is busy.
-      const auto turn = Turn<S::kOwnBuffers>::of_use(number);
-      Barrier &filled = own_ring.reserve(turn);
-      filled.arrive_and_expect(S::kOwnOperands * Own::kBytes);
-      FAR_UNROLL for (int i = 0; i < S::kOwnOperands; i++) Own::load(own[turn.slot][i], corner(i), filled);
+      if (number >= S::kStationaryBuffers) Stationary::prefetch(corner(0));  // While the buffer is busy.
+      const auto turn = Turn<S::kStationaryBuffers>::of_use(number);
+      Barrier &filled = stationary_ring.reserve(turn);
+      filled.arrive_and_expect(S::kStationaryOperands * Stationary::kBytes);
+      FAR_UNROLL for (int i = 0; i < S::kStationaryOperands; i++)
+          Stationary::load(stationary[turn.slot][i], corner(i), filled);
       wanted_.wait(number);
     }
   }
@@ -135,7 +136,7 @@ class Feed {
   // body(piece, head, key, turn, whether the next piece is due)
   template <class Body>
   FAR_DEVICE void for_each_step(const far_hopper_kernel_args &args, Body body) {
-    const int heads = S::kTransposed ? args.passing_heads : 1;
+    const int heads = S::kIsDkDv ? args.streamed_heads : 1;
     Turn<S::kStages> turn;
     for (u32 number = 0; await_piece(number); number++) {
       const far_piece now = piece(number);
@@ -150,28 +151,29 @@ class Feed {
     }
   }
 
-  FAR_DEVICE void fetch_passing(const far_hopper_kernel_args &args, int operand) {
+  FAR_DEVICE void fetch_streamed(const far_hopper_kernel_args &args, int operand) {
     for_each_step(args, [&](const far_piece &now, int head, int key, Turn<S::kStages> turn, bool is_due) {
-      Barrier &filled = passing_rings[operand].reserve(turn);
-      filled.arrive_and_expect(Passing::kBytes);
+      Barrier &filled = streamed_rings[operand].reserve(turn);
+      filled.arrive_and_expect(Streamed::kBytes);
       const Corner corner(args, FAR_MAP_K + operand, now.key_batch, head, now.first_key + key,
                           now.first_key + now.key_end);
-      Passing::load(passing[operand][turn.slot], corner, filled);
+      Streamed::load(streamed[operand][turn.slot], corner, filled);
       if (is_due && operand == 0) wanted_.arrive();
     });
   }
 
   // A row past the end, which is masked anyway, gets the last one's.
-  FAR_DEVICE void fetch_facts(const far_hopper_kernel_args &args) {
+  FAR_DEVICE void fetch_scalars(const far_hopper_kernel_args &args) {
     constexpr int kLaneRows = divide_up(S::kKeys, FAR_WAVE_SIZE);
     for_each_step(args, [&](const far_piece &now, int head, int key, Turn<S::kStages> turn, bool) {
-      Vector<float, Facts::kCount> found[kLaneRows] = {};
+      Vector<float, Scalars::kCount> found[kLaneRows] = {};
       const auto row = [](int i) { return smaller<int>(i * FAR_WAVE_SIZE + lane_index(), S::kKeys - 1); };
       if (now.key_end > 0)
-        Facts::find(args, now, head, found, [&](int i) { return smaller(key + row(i), now.key_end - 1); });
-      Barrier &filled = fact_ring.reserve(turn);
-      FAR_UNROLL for (int i = 0; i < kLaneRows * Facts::kCount; i++) {
-        facts[turn.slot][i % Facts::kCount][row(i / Facts::kCount)] = found[i / Facts::kCount][i % Facts::kCount];
+        Scalars::find(args, now, head, found, [&](int i) { return smaller(key + row(i), now.key_end - 1); });
+      Barrier &filled = scalar_ring.reserve(turn);
+      FAR_UNROLL for (int i = 0; i < kLaneRows * Scalars::kCount; i++) {
+        scalars[turn.slot][i % Scalars::kCount][row(i / Scalars::kCount)] =
+            found[i / Scalars::kCount][i % Scalars::kCount];
       }
       filled.arrive();
     });

@@ -28,7 +28,7 @@ FAR_HOPPER_ENTRY(hopper, reset, FAR_WARPGROUP_THREADS) {
   *args.schedule.claimed = 0;
 }
 
-// Finishes the shared tiles. A thread has FAR_MERGE_CHANNELS channels of one row.
+// Finishes the stream-K tiles. A thread has FAR_MERGE_CHANNELS channels of one row.
 FAR_HOPPER_ENTRY(hopper, merge, FAR_MERGE_THREADS) {
   constexpr u32 kRowItems = FAR_HEAD_SIZE / FAR_MERGE_CHANNELS;
   const far_forward_kernel_args &problem = args.problem;
@@ -38,7 +38,7 @@ FAR_HOPPER_ENTRY(hopper, merge, FAR_MERGE_THREADS) {
   const u32 first = tile * schedule.tile_steps / schedule.share;
   const u32 last = ((tile + 1) * schedule.tile_steps - 1) / schedule.share;
   await_previous_kernel();
-  if (tile >= schedule.shared_tiles) return;
+  if (tile >= schedule.stream_k_tiles) return;
 
   const far_piece piece = schedule.pieces[tile];
   const Partial merged = merge_parts<8>(last - first + 1, problem.logit_scale, [&](int i) {

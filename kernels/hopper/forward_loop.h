@@ -12,11 +12,11 @@ namespace far {
 
 template <Dtype dtype, int head_size, far_hopper_tile tile>
 struct HopperForwardShape : HopperShape<dtype, head_size, tile> {
-  static constexpr bool kTransposed = false;
-  static constexpr int kOwnOperands = 1, kMaps = FAR_MAP_RESULT + 1;
+  static constexpr bool kIsDkDv = false;
+  static constexpr int kStationaryOperands = 1, kMaps = FAR_MAP_RESULT + 1;
 
   // Each key's bias, from a mask that is the same for all of a piece's rows.
-  struct Facts {
+  struct Scalars {
     static constexpr int kCount = 1;
     FAR_DEVICE static bool exist(const far_hopper_kernel_args &args) { return args.problem.mask.kind != FAR_NO_MASK; }
 
@@ -39,10 +39,10 @@ class HopperLoop : Consumer<S> {
   using Base = Consumer<S>;
   using Base::args_, Base::feed_, Base::wave_, Base::piece_, Base::key_, Base::key_end_, Base::row_index;
   using States = far_softmax_state[Matrix::kLaneRows];
-  enum { kOfKeys, kOfValues };  // The passing operands.
+  enum { kOfKeys, kOfValues };  // The streamed operands.
 
   // A single buffer must take the next piece's Q at once, so the output then leaves from registers.
-  static constexpr bool kStagesOutput = S::kOwnBuffers > 1;
+  static constexpr bool kStagesOutput = S::kStationaryBuffers > 1;
 
  public:
   using Base::Base;
@@ -97,7 +97,7 @@ class HopperLoop : Consumer<S> {
   }
 
   FAR_DEVICE void score() {
-    feed_.passing_rings[kOfKeys].await(key_stage_);
+    feed_.streamed_rings[kOfKeys].await(key_stage_);
     await_turn();
     Base::multiply(scores_, kOfKeys, key_stage_);
   }
@@ -105,17 +105,17 @@ class HopperLoop : Consumer<S> {
   template <int kLater>
   FAR_DEVICE void finish_scores() {
     await_products<kLater>(scores_);
-    feed_.passing_rings[kOfKeys].release_for_wave(key_stage_);
-    if (!kStagesOutput && key_ + S::kKeys >= key_end_) Base::release_own(piece_);
+    feed_.streamed_rings[kOfKeys].release_for_wave(key_stage_);
+    if (!kStagesOutput && key_ + S::kKeys >= key_end_) Base::release_stationary(piece_);
   }
 
   FAR_DEVICE void mask() {
-    if (S::Facts::exist(args_)) {
-      feed_.fact_ring.await(key_stage_);
+    if (S::Scalars::exist(args_)) {
+      feed_.scalar_ring.await(key_stage_);
       for_each_element(scores_, [&](float &score, int, int column) {
-        score = score * args_.problem.score_scale + Base::fact(key_stage_, 0, column);
+        score = score * args_.problem.score_scale + Base::scalar(key_stage_, 0, column);
       });
-      feed_.fact_ring.release(key_stage_);
+      feed_.scalar_ring.release(key_stage_);
     }
     Base::mask_edges(scores_);
     key_stage_.advance();
@@ -129,14 +129,14 @@ class HopperLoop : Consumer<S> {
   }
 
   FAR_DEVICE void accumulate() {
-    feed_.passing_rings[kOfValues].await(value_stage_);
+    feed_.streamed_rings[kOfValues].await(value_stage_);
     Base::accumulate(out_, weights_, kOfValues, value_stage_, has_sums_);
     has_sums_ = true;
   }
 
   FAR_DEVICE void finish_accumulating() {
     await_products<0>(out_);
-    feed_.passing_rings[kOfValues].release_for_wave(value_stage_);
+    feed_.streamed_rings[kOfValues].release_for_wave(value_stage_);
     value_stage_.advance();
   }
 

@@ -14,23 +14,23 @@ class Schedule {
 
   FAR_DEVICE far_piece next() {
     const far_schedule &all = args_.schedule;
-    const u32 last_step = smaller((block_index() + 1) * all.share, all.shared_tiles * all.tile_steps);
+    const u32 last_step = smaller((block_index() + 1) * all.share, all.stream_k_tiles * all.tile_steps);
     for (;;) {
       if (has_started_) tile_ = all.claimed ? all.workgroups + claim(all.claimed) : tile_ + all.workgroups;
       has_started_ = true;
       const bool whole = tile_ < all.whole_tiles;
       if (!whole && step_ >= last_step) return {.partial = FAR_NO_PIECE};
 
-      const u32 shared = whole ? 0 : step_ / all.tile_steps;
-      const Work<S> work(args_.problem, whole ? tile_ : all.whole_tiles + shared);
-      if (!work.has_row(0)) continue;  // Only in a packed problem, whose tiles are all whole.
+      const u32 divided = whole ? 0 : step_ / all.tile_steps;
+      const Work<S> work(args_.problem, whole ? tile_ : all.whole_tiles + divided);
+      if (!work.has_row(0)) continue;  // Only in a varlen problem, whose tiles are all whole.
       if (whole) return describe(work, work.key_begin, work.key_end, FAR_WHOLE_TILE);
 
-      const u32 first = step_ - shared * all.tile_steps;
-      const u32 end = smaller(last_step - shared * all.tile_steps, all.tile_steps);
+      const u32 first = step_ - divided * all.tile_steps;
+      const u32 end = smaller(last_step - divided * all.tile_steps, all.tile_steps);
       step_ += end - first;
-      const far_piece piece = describe(work, key_at(work, first), key_at(work, end), shared + block_index());
-      if (first == 0) all.pieces[shared] = piece;
+      const far_piece piece = describe(work, key_at(work, first), key_at(work, end), divided + block_index());
+      if (first == 0) all.pieces[divided] = piece;
       return piece;
     }
   }

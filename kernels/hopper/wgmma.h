@@ -1,11 +1,11 @@
-// What Hopper (sm_90a) has beyond nvidia.h: copies of whole tiles, barriers that count their bytes, and products that a
-// warpgroup of four waves starts and waits for later.
+// What Hopper (sm_90a) has beyond nvidia.h: copies of whole tiles (TMA), barriers that count their bytes, and products
+// that a warpgroup of four waves starts and waits for later.
 #pragma once
 
 #include "arch/nvidia_matrix.h"
 #include "hopper/args.h"
 
-// FAR_ENTRY, for a kernel whose tensor maps the copy engine reads where they are.
+// FAR_ENTRY, for a kernel whose tensor maps TMA reads where they are.
 #define FAR_HOPPER_ENTRY(source, entry, threads)                     \
   extern "C" __global__ __launch_bounds__(threads, 1) void FAR_NAME( \
       source, , entry, FAR_DTYPE, FAR_HEAD_SIZE)(const __grid_constant__ far_hopper_kernel_args args)
@@ -98,7 +98,8 @@ struct Corner {
 
 FAR_DEVICE void prefetch_map(const far_tensor_map &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Rows of 16-bit elements, as panels of FAR_PANEL_CHANNELS. Within a row of a panel, chunk c lies at c ^ row % 8.
+// Rows of 16-bit elements, as panels (swizzle atoms) of FAR_PANEL_CHANNELS. Within a row of a panel, chunk c lies at c
+// ^ row % 8.
 template <int kRows, int kChannels>
 struct Panels {
   static constexpr int kRowBytes = FAR_PANEL_CHANNELS * kHalfBytes;

@@ -1,86 +1,43 @@
 // The backward pass for every matrix unit, up to head size 256.
 //
-// One loop gives dQ and, on the transposed problem, dK and dV. So no two workgroups add to one number, and results are
-// repeatable, at the price of finding the scores twice. A workgroup owns some rows of two operands, problem.q and the
-// partner, and the rows of two others pass through shared memory. Operand 0 makes the scores, and operand 1 makes dP.
+// One loop serves two problems. So no two workgroups add to one number, and results are repeatable, at the price of
+// finding S and dP twice. A workgroup keeps its rows of two stationary operands, and in each step some rows of two
+// streamed ones, the columns of its scores, pass through LDS:
 //
-// With one role, a wave does all of that for its rows. With two, a pair of waves shares them: each holds one operand
-// and half of the sums, which is as many registers as the forward pass takes, and they trade results.
+//                                                   dQ problem    dK/dV problem
+//   rows                                            queries       keys
+//   columns                                         keys          queries
+//   stationary 0, 1    problem.q, dp_operand        Q, dO         K, V
+//   streamed 0, 1      problem.k, problem.v         K, V          Q, dO
+//   product 0          stationary 0 streamed 0'     S = Q K'      S' = K Q'
+//   product 1          stationary 1 streamed 1'     dP = dO V'    dP' = V dO'
+//   gradient 0         sums with streamed 0         dQ += dS K    dK += dS' Q
+//   gradient 1         sums with streamed 1                       dV += P' dO
+//   LSE and delta      one for each                 row           column
+//
+// A wave does all of that for its rows, unless the sums would not fit in its registers. Then a pair of waves shares
+// the rows and is specialised: the P wave has product 0, the dP wave product 1, and each has half of the sums.
 #pragma once
 
 #include "gradients/derivatives.h"
+#include "matrix/backward_shape.h"
+#include "matrix/wave_exchange.h"
 #include "matrix/wave_sums.h"
 
 namespace far {
 
-template <Dtype dtype, int head_size, far_backward_tile tile, Mode mode, bool transposed>
-struct BackwardShape {
-  static constexpr Dtype kDtype = dtype;
-  static constexpr int kOperandBytes = kElementBytes<dtype>;
-  static constexpr Mode kMode = mode;
-  static constexpr bool kTransposed = transposed;
-  static constexpr far_backward_tile kTile = tile;
-  static constexpr int kThreads = tile.waves * FAR_WAVE_SIZE;
-  static constexpr int kRoles = tile.roles;
-  static constexpr int kReadAhead = tile.read_ahead;
-  static constexpr bool kResidentQueries = tile.resident != 0;
-
-  static constexpr int kHeadSize = head_size;
-  static constexpr int kKeys = tile.passing;
-  static constexpr int kQueryBlocks = tile.blocks;
-  static constexpr int kKeyBlocks = kKeys / FAR_BLOCK;
-  static constexpr int kChannelBlocks = kHeadSize / FAR_BLOCK;
-  static constexpr int kRows = FAR_BACKWARD_ROWS(tile);
-
-  // One wave's sums: of how many gradients, and how many blocks of channels in each.
-  static constexpr int kGradients = transposed ? 2 / kRoles : 1;
-  static constexpr int kSumBlocks = transposed ? kChannelBlocks : kChannelBlocks / kRoles;
-  static_assert(tile.waves % 2 == 0 && (transposed || kChannelBlocks % kRoles == 0));
-
-  FAR_DEVICE static int wave_in_role() { return wave_index() % (tile.waves / kRoles); }
-  FAR_DEVICE static int first_row() { return wave_in_role() * kQueryBlocks * FAR_BLOCK; }
-};
-
-// A lane's elements of WaveScores, as Derivatives wants them.
-template <class S>
-struct WaveLayout {
-  static constexpr int kBlockColumns = kLaneElements / Matrix::kLaneRows;
-  static constexpr int kRows = S::kQueryBlocks * Matrix::kLaneRows;
-  static constexpr int kColumns = S::kKeyBlocks * kBlockColumns;
-
-  FAR_DEVICE static constexpr int element(int r, int c) {
-    return (c % kBlockColumns / 2 * Matrix::kLaneRows + r % Matrix::kLaneRows) * 2 + c % 2;
-  }
-  FAR_DEVICE static int row_index(int r) {
-    return WaveScores<S>::row_index(r / Matrix::kLaneRows, r % Matrix::kLaneRows);
-  }
-  FAR_DEVICE static float row_sum(float value) { return Matrix::row_sum(value); }
-  FAR_DEVICE static int first_column() { return Matrix::first_column(); }
-  FAR_DEVICE static constexpr int column(int c) {
-    return c / kBlockColumns * FAR_BLOCK + Matrix::column(element(0, c));
-  }
-
-  template <class Scores>
-  FAR_DEVICE static float get(const Scores &scores, int r, int c) {
-    return scores[r / Matrix::kLaneRows][c / kBlockColumns][element(r, c)];
-  }
-  template <class Scores>
-  FAR_DEVICE static void set(Scores &scores, int r, int c, float value) {
-    scores[r / Matrix::kLaneRows][c / kBlockColumns][element(r, c)] = value;
-  }
-};
-
-template <class S>
+template <BackwardLoopShape S>
 class BackwardLoop {
-  using Passing = Matrix::TwoWayTile<S::kOperandBytes, S::kKeys, S::kHeadSize,
-                                     S::kThreads / 2>;  // Half of the waves stage each operand.
-  using Own = Matrix::WaveQueries<S>;
+  using Streamed = Matrix::TwoWayTile<S::kOperandBytes, S::kColumns, S::kHeadSize,
+                                      S::kThreads / 2>;  // Half of the waves stage each operand.
+  using Stationary = Matrix::WaveQueries<S>;
   using Scores = WaveScores<S>::Scores;
   using Sums = WaveSums<S>;
   using Layout = WaveLayout<S>;
   using Arithmetic = Derivatives<S, Layout>;
   using Operand = Matrix::Operand;
-  using Quad = Vector<float, 4>;
+  using Exchange = WaveExchange<S>;
+  using Quad = Exchange::Quad;
 
  public:
   using Args = far_backward_kernel_args;
@@ -97,115 +54,152 @@ class BackwardLoop {
         derivatives_(args, work, memory()) {}
 
   FAR_DEVICE void run() {
-    fetch_own();
+    fetch_stationary();
     if (steps_.has(steps_.first())) fetch(steps_.first());
-    FAR_UNROLL for (int i = 0; i < kOwnOperands; i++) own_[i].finish(own_memory(own_operand(i)));
+    FAR_UNROLL for (int i = 0; i < kStationaryOperands; i++) stationary_[i].finish(
+        stationary_memory(stationary_operand(i)));
 
     for (Step step = steps_.first(); steps_.has(step); step = steps_.after(step)) {
       publish();
       fetch_if<Moment::start>(step);
-      if constexpr (S::kRoles == 1) {
-        work_alone(step);
+      if constexpr (S::kRowWaves == 1) {
+        step_alone(step);
+      } else if constexpr (S::kIsDkDv) {
+        dkdv_step_in_pairs(step);
       } else {
-        work_in_pairs(step);
+        dq_step_in_pairs(step);
       }
     }
-    if constexpr (!Matrix::kFetchesIntoRegisters) passing_.commit_rows(nullptr);  // The last step's empty fetch.
-    if constexpr (!S::kTransposed) subtract_residues();
-    FAR_UNROLL for (int i = 0; i < S::kGradients; i++) store(sums_[i], S::kRoles == 1 ? i : paired_gradient());
+    if constexpr (!Matrix::kFetchesIntoRegisters) streamed_.commit_rows(nullptr);  // The last step's empty fetch.
+    if constexpr (!S::kIsDkDv) subtract_residues();
+    FAR_UNROLL for (int i = 0; i < S::kGradients; i++) store(sums_[i], S::kRowWaves == 1 ? i : paired_gradient());
   }
 
  private:
-  FAR_DEVICE void work_alone(Step step) {
-    Scores differences;
+  // ---- A wave by itself ----
+
+  FAR_DEVICE void step_alone(Step step) {
+    Scores ds;  // dP, then dP - delta, then dS. wave_.scores is S, then P.
     const bool with_care = derivatives_.needs_care(step);
-    if constexpr (S::kTransposed && !has_options(S::kMode)) {  // A sole key's dP - delta must be at hand.
-      multiply(differences, 1);
+    if constexpr (S::kIsDkDv && !has_options(S::kMode)) {  // A sole key's dP - delta must be at hand.
+      multiply(ds, 1);
       fetch_if<Moment::after_first_product>(step);
       multiply(wave_.scores, 0);
       fetch_if<Moment::after_second_product>(step);
-      derivatives_.subtract_deltas(differences, step);
-      derivatives_.prepare_if_plain(wave_, step, with_care,
-                                    [&](int r, int c) { Layout::set(differences, r, c, 0.0f); });
+      derivatives_.subtract_deltas(ds, step);
+      derivatives_.prepare_if_plain(wave_, step, with_care, [&](int r, int c) { Layout::set(ds, r, c, 0.0f); });
     } else {
       multiply(wave_.scores, 0);
       fetch_if<Moment::after_first_product>(step);
-      prepare_for_queries(step, with_care);
-      multiply(differences, 1);
+      prepare_for_dq(step, with_care);
+      multiply(ds, 1);
       fetch_if<Moment::after_second_product>(step);
-      derivatives_.subtract_deltas(differences, step);
+      derivatives_.subtract_deltas(ds, step);
     }
-    if constexpr (S::kTransposed) {
-      derivatives_.weigh(wave_, differences, step, with_care);
+    if constexpr (S::kIsDkDv) {
+      derivatives_.apply_p(wave_, ds, step, with_care);
     } else {
       Scores slopes;
-      weigh_without_slopes(differences, slopes, step, with_care);
-      residues_.add(differences);
-      apply_slopes(differences, slopes);
+      apply_p_without_slopes(ds, slopes, step, with_care);
+      residues_.add(ds);
+      apply_slopes(ds, slopes);
     }
 
     fetch_if<Moment::before_sums>(step);
-    if constexpr (Passing::kBuffers == 1) workgroup_barrier();
-    if constexpr (S::kTransposed) {
-      derivatives_.make_value_weights(wave_.scores, step);
+    if constexpr (Streamed::kBuffers == 1) workgroup_barrier();
+    if constexpr (S::kIsDkDv) {
+      derivatives_.prepare_p_for_dv(wave_.scores, step);
       accumulate(sums_[1], wave_.scores, 1);
     }
-    accumulate(sums_[0], differences, 0);
+    accumulate(sums_[0], ds, 0);
   }
 
-  // Role 0 finds P, and role 1 finds dP - delta. For dQ both need the product, and take half of the channels each.
-  // In the transposed problem role 0 goes on to dV, and role 1 to dK.
-  FAR_DEVICE void work_in_pairs(Step step) {
+  // ---- A pair of waves ----
+
+  // Both waves need dS, and take half of dQ's channels each. So each sends its factor of dS to the other.
+  FAR_DEVICE void dq_step_in_pairs(Step step) {
     Scores &values = wave_.scores;
-    Scores slopes;  // Role 0's, for dQ.
+    Scores slopes;  // The P wave's.
     const bool with_care = derivatives_.needs_care(step);
     multiply(values, 0);
-    if (half_ == 0) {
-      Scores factors;
-      for_each_quad(
-          [&](int q, int k, int e, int) { FAR_UNROLL for (int i = 0; i < 4; i++) factors[q][k][e + i] = 1.0f; });
-      if constexpr (S::kTransposed) {
-        derivatives_.prepare_if_plain(wave_, step, with_care, [](int, int) {});
-        derivatives_.weigh(wave_, factors, step, with_care);
-        send(factors);
-        if (!has_options(S::kMode) && with_care) {  // Once more, which keeps the branch behind the usual stores.
-          derivatives_.settle_sole_keys(values, factors);
-          send(factors);
-        }
-        derivatives_.make_value_weights(values, step);
-      } else {
-        prepare_for_queries(step, with_care);
-        weigh_without_slopes(factors, slopes, step, with_care);
-        for_each_quad([&](int q, int k, int, int) { values[q][k] = factors[q][k]; });
-        apply_slopes(factors, slopes);
-        send(factors);
-      }
+    if (is_p_wave()) {
+      send_p_for_dq(slopes, step, with_care);
     } else {
       derivatives_.subtract_deltas(values, step);
-      if constexpr (!S::kTransposed) send(values);
+      Exchange::send(exchange_memory(), half_, values);
     }
 
-    fetch_if<Moment::before_sums>(step);
-    workgroup_barrier();
-    if (!S::kTransposed || half_ == 1) multiply_by_received(values);
-    if constexpr (!S::kTransposed) {
-      residues_.add(values);
-      if (has_options(S::kMode) && half_ == 0) apply_slopes(values, slopes);
-    }
+    meet(step);
+    Exchange::multiply_by_received(exchange_memory(), 1 - half_, values);
+    residues_.add(values);
+    if (has_options(S::kMode) && is_p_wave()) apply_slopes(values, slopes);
     accumulate(sums_[0], values, paired_gradient());
   }
 
+  // The P wave goes on to dV. It sends P to the dP wave, which goes on to dK.
+  FAR_DEVICE void dkdv_step_in_pairs(Step step) {
+    Scores &values = wave_.scores;
+    const bool with_care = derivatives_.needs_care(step);
+    multiply(values, 0);
+    if (is_p_wave()) {
+      send_p_for_dk(step, with_care);
+      derivatives_.prepare_p_for_dv(values, step);
+    } else {
+      derivatives_.subtract_deltas(values, step);
+    }
+
+    meet(step);
+    if (half_ == 1) Exchange::multiply_by_received(exchange_memory(), 0, values);
+    accumulate(sums_[0], values, paired_gradient());
+  }
+
+  // S becomes P. What is sent has a softcap's slope too.
+  FAR_DEVICE void send_p_for_dq(Scores &slopes, Step step, bool with_care) {
+    Scores sent;
+    fill_with_ones(sent);
+    prepare_for_dq(step, with_care);
+    apply_p_without_slopes(sent, slopes, step, with_care);
+    Exchange::for_each_quad([&](int q, int k, int, int) { wave_.scores[q][k] = sent[q][k]; });
+    apply_slopes(sent, slopes);
+    Exchange::send(exchange_memory(), half_, sent);
+  }
+
+  // Likewise, and what is sent is 0 for a sole key.
+  FAR_DEVICE void send_p_for_dk(Step step, bool with_care) {
+    Scores sent;
+    fill_with_ones(sent);
+    derivatives_.prepare_if_plain(wave_, step, with_care, [](int, int) {});
+    derivatives_.apply_p(wave_, sent, step, with_care);
+    Exchange::send(exchange_memory(), 0, sent);
+    if (!has_options(S::kMode) && with_care) {  // Once more, which keeps the branch behind the usual stores.
+      derivatives_.settle_sole_keys(wave_.scores, sent);
+      Exchange::send(exchange_memory(), 0, sent);
+    }
+  }
+
+  FAR_DEVICE void meet(Step step) {
+    fetch_if<Moment::before_sums>(step);
+    workgroup_barrier();
+  }
+
+  FAR_DEVICE bool is_p_wave() const { return half_ == 0; }
+
+  FAR_DEVICE static void fill_with_ones(Scores &values) {
+    Exchange::for_each_quad(
+        [&](int q, int k, int e, int) { FAR_UNROLL for (int i = 0; i < 4; i++) values[q][k][e + i] = 1.0f; });
+  }
+
+  // ---- dQ's sole keys, and its residues, which are sums of dS before a softcap's slope ----
+
   // dQ has no other use for P than dS, so there a sole key may as well be hidden.
-  FAR_DEVICE void prepare_for_queries(Step step, bool with_care) {
+  FAR_DEVICE void prepare_for_dq(Step step, bool with_care) {
     derivatives_.prepare_if_plain(wave_, step, with_care,
                                   [&](int r, int c) { Layout::set(wave_.scores, r, c, -kInfinity); });
   }
 
-  // ---- The residues of dQ, which are sums of dS before a softcap's slope ----
-
-  FAR_DEVICE void weigh_without_slopes(Scores &factors, Scores &slopes, Step step, bool with_care) {
-    derivatives_.weigh(wave_, factors, step, with_care,
-                       [&](int r, int c, float slope) { Layout::set(slopes, r, c, slope); });
+  FAR_DEVICE void apply_p_without_slopes(Scores &factors, Scores &slopes, Step step, bool with_care) {
+    derivatives_.apply_p(wave_, factors, step, with_care,
+                         [&](int r, int c, float slope) { Layout::set(slopes, r, c, slope); });
     if (!derivatives_.is_capped()) return;
     FAR_OPTIONAL_BRANCH();
     residues_.add_slopes(wave_.scores, slopes);
@@ -214,7 +208,7 @@ class BackwardLoop {
   FAR_DEVICE void apply_slopes(Scores &values, const Scores &slopes) const {
     if (!derivatives_.is_capped()) return;
     FAR_OPTIONAL_BRANCH();
-    for_each_quad([&](int q, int k, int e, int) {
+    Exchange::for_each_quad([&](int q, int k, int e, int) {
       FAR_UNROLL for (int i = 0; i < 4; i++) values[q][k][e + i] *= slopes[q][k][e + i];
     });
   }
@@ -224,11 +218,11 @@ class BackwardLoop {
     Quad excess = {};
     static_assert(Layout::kRows <= 4);
     FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) excess[r] = residues_.excess(args_, work_, r);
-    if (S::kRoles == 2 && derivatives_.is_capped()) {  // Role 1 has seen dS only with the slope.
+    if (S::kRowWaves == 2 && derivatives_.is_capped()) {  // The dP wave has seen dS only with the slope.
       workgroup_barrier();
-      if (half_ == 0) store_as(slot(0), excess);
+      if (is_p_wave()) store_as(Exchange::slot(exchange_memory(), 0), excess);
       workgroup_barrier();
-      excess = load_as<Quad>(slot(0));
+      excess = load_as<Quad>(Exchange::slot(exchange_memory(), 0));
     }
     wave_.for_each_row([&](int q, int r) {
       sums_[0].subtract(q, r, excess[q * Matrix::kLaneRows + r], residues_.centre(args_, work_), first_channel(),
@@ -236,10 +230,10 @@ class BackwardLoop {
     });
   }
 
-  static constexpr int kOwnOperands = 2 / S::kRoles;
-  FAR_DEVICE int own_operand(int i) const { return S::kRoles == 1 ? i : half_; }
-  FAR_DEVICE int paired_gradient() const { return S::kTransposed ? 1 - half_ : 0; }
-  FAR_DEVICE int first_channel() const { return S::kRoles == 1 || S::kTransposed ? 0 : half_ * (S::kHeadSize / 2); }
+  static constexpr int kStationaryOperands = 2 / S::kRowWaves;
+  FAR_DEVICE int stationary_operand(int i) const { return S::kRowWaves == 1 ? i : half_; }
+  FAR_DEVICE int paired_gradient() const { return S::kIsDkDv ? 1 - half_ : 0; }
+  FAR_DEVICE int first_channel() const { return S::kRowWaves == 1 || S::kIsDkDv ? 0 : half_ * (S::kHeadSize / 2); }
   FAR_DEVICE int channels(int operand) const { return operand == 0 ? head_size_ : value_head_size_; }
 
   // A reference that is chosen at run time would send the kernel's arguments to scratch.
@@ -250,31 +244,32 @@ class BackwardLoop {
 
   // ---- Products ----
 
-  // The wave's i-th own operand times the passing one.
+  // The wave's i-th product: S or dP.
   FAR_DEVICE void multiply(Scores &result, int i) {
-    const char *own = own_memory(own_operand(i)), *passing = passing_memory(buffer_, own_operand(i));
-    Operand rows[S::kQueryBlocks];
-    pipeline<S::kChannelBlocks, S::kKeyBlocks, S::kReadAhead>(
-        [&](int c, int k) { return Passing::key_operand(passing, k, c); },
+    const char *stationary = stationary_memory(stationary_operand(i)),
+               *streamed = streamed_memory(buffer_, stationary_operand(i));
+    Operand rows[S::kRowBlocks];
+    pipeline<S::kChannelBlocks, S::kColumnBlocks, S::kReadAhead>(
+        [&](int c, int k) { return Streamed::key_operand(streamed, k, c); },
         [&](int c, int k, const Operand &columns) {
-          FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
-            if (k == 0) rows[q] = own_[i].operand(own, q, c);
+          FAR_UNROLL for (int q = 0; q < S::kRowBlocks; q++) {
+            if (k == 0) rows[q] = stationary_[i].operand(stationary, q, c);
             result[q][k] = Matrix::multiply_add<S::kDtype>(rows[q], columns, c == 0 ? Matrix::Block{} : result[q][k]);
           }
         });
     finish_product(result);
   }
 
-  // Gradient `which` takes passing operand `which`.
-  FAR_DEVICE void accumulate(Sums &sums, Scores &weights, int which) {
-    sums.admit(weights);
-    const char *passing = passing_memory(buffer_, which) + Passing::channel_offset(first_channel());
-    Operand rows[S::kQueryBlocks];
-    pipeline<S::kKeyBlocks, S::kSumBlocks, S::kReadAhead>(
-        [&](int k, int c) { return Passing::operand(passing, k, c); },
+  // Adds `factors`, which is dS or P, times streamed operand `which`.
+  FAR_DEVICE void accumulate(Sums &sums, Scores &factors, int which) {
+    sums.admit(factors);
+    const char *streamed = streamed_memory(buffer_, which) + Streamed::channel_offset(first_channel());
+    Operand rows[S::kRowBlocks];
+    pipeline<S::kColumnBlocks, S::kSumBlocks, S::kReadAhead>(
+        [&](int k, int c) { return Streamed::operand(streamed, k, c); },
         [&](int k, int c, const Operand &columns) {
-          FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
-            if (c == 0) rows[q] = Matrix::weight_operand<S::kDtype>(weights[q][k]);
+          FAR_UNROLL for (int q = 0; q < S::kRowBlocks; q++) {
+            if (c == 0) rows[q] = Matrix::weight_operand<S::kDtype>(factors[q][k]);
             sums.blocks[q][c] = Matrix::multiply_add<S::kDtype>(rows[q], columns, sums.blocks[q][c]);
           }
         });
@@ -287,7 +282,7 @@ class BackwardLoop {
       const float scale = derivatives_.gradient_scale(which) * sums.unit(q, r);
       const int index = fresh(wave_.row_index(q, r));
       const int columns = work_.has_row(index) ? channels(which) - first_channel() : 0;
-      if (S::kTransposed && args_.problem.splits > 1) {
+      if (S::kIsDkDv && args_.problem.splits > 1) {
         float *row = partial_gradient(args_.problem, work_.row(index).output_index(args_.problem), work_.split, which);
         // Each block as a row of its own, or LLVM holds the lane's channel in each through the loop.
         FAR_UNROLL for (int c = 0; c < S::kSumBlocks; c++) {
@@ -303,117 +298,91 @@ class BackwardLoop {
     });
   }
 
-  // ---- Trading within a pair, whose lanes hold the same elements ----
-
-  // body(q, k, first of four elements, their offset from the lane's slot)
-  template <class Body>
-  FAR_DEVICE static void for_each_quad(Body body) {
-    constexpr int kBlockQuads = kLaneElements / 4;
-    FAR_UNROLL for (int i = 0; i < S::kKeyBlocks * S::kQueryBlocks * kBlockQuads; i++) {
-      const int block = i / kBlockQuads;
-      body(block % S::kQueryBlocks, block / S::kQueryBlocks, i % kBlockQuads * 4, i * (S::kThreads / 2) * sizeof(Quad));
-    }
-  }
-
-  FAR_DEVICE static char *slot(int sender) {
-    return memory() + kTradeOffset + sender * kSenderBytes + thread_index() % (S::kThreads / 2) * sizeof(Quad);
-  }
-
-  FAR_DEVICE void send(const Scores &values) {
-    for_each_quad([&](int q, int k, int e, int offset) {
-      const Matrix::Block &block = values[q][k];
-      store_as(slot(S::kTransposed ? 0 : half_) + offset, Quad{block[e], block[e + 1], block[e + 2], block[e + 3]});
-    });
-  }
-
-  FAR_DEVICE void multiply_by_received(Scores &values) {
-    for_each_quad([&](int q, int k, int e, int offset) {
-      const Quad quad = load_as<Quad>(slot(S::kTransposed ? 0 : 1 - half_) + offset);
-      FAR_UNROLL for (int i = 0; i < 4; i++) values[q][k][e + i] *= quad[i];
-    });
-  }
-
   // ---- Staging ----
 
-  FAR_DEVICE void fetch_own() {
-    FAR_UNROLL for (int i = 0; i < kOwnOperands; i++) {
-      const int operand = own_operand(i);
-      const far_kernel_tensor tensor = either(operand, args_.problem.q, args_.partner);
+  FAR_DEVICE void fetch_stationary() {
+    FAR_UNROLL for (int i = 0; i < kStationaryOperands; i++) {
+      const int operand = stationary_operand(i);
+      const far_kernel_tensor tensor = either(operand, args_.problem.q, args_.dp_operand);
       wave_.for_each_row([&](int q, int r) {
-        own_[i].fetch(own_memory(operand), q, r, work_.row(wave_.row_index(q, r)).in(tensor), channels(operand));
+        stationary_[i].fetch(stationary_memory(operand), q, r, work_.row(wave_.row_index(q, r)).in(tensor),
+                             channels(operand));
       });
     }
   }
 
   FAR_DEVICE void fetch(Step step) {
     derivatives_.fetch(step);
-    passing_.fetch(passing_memory(next_buffer(), half_),
-                   work_.key_rows(staged_, step.head, step.key, S::kKeys, 0, channels(half_) * S::kOperandBytes));
+    streamed_.fetch(streamed_memory(next_buffer(), half_), work_.key_rows(staged_, step.head, step.column, S::kColumns,
+                                                                          0, channels(half_) * S::kOperandBytes));
   }
 
   // When a step fetches the next. A fetch into registers comes first, unless a wait for a mask's loads would drain it.
-  // Copies hide their addresses' arithmetic among the products, and cost role 1 nothing while it waits for role 0.
+  // Asynchronous copies hide their addresses' arithmetic among the products, and cost a waiting dP wave nothing.
   enum class Moment { start, after_first_product, after_second_product, before_sums };
   static constexpr Moment kFetchMoment = Matrix::kFetchesIntoRegisters
                                              ? (has_options(S::kMode) ? Moment::before_sums : Moment::start)
-                                         : S::kRoles == 2     ? Moment::before_sums
+                                         : S::kRowWaves == 2  ? Moment::before_sums
                                          : S::kHeadSize <= 80 ? Moment::after_second_product
                                                               : Moment::after_first_product;
 
-  // Copies can fetch no rows, which spares the branch that would part them from the products.
+  // An asynchronous copy accepts zero rows, so no branch need part it from the products.
   template <Moment kNow>
   FAR_DEVICE void fetch_if(Step step) {
     if constexpr (kNow == kFetchMoment) {
-      passing_.forget();
+      streamed_.forget();
       const Step next = steps_.after(step);
       if constexpr (!Matrix::kFetchesIntoRegisters) {
-        fetch({next.head, smaller(next.key, work_.key_end)});
+        fetch({next.head, smaller(next.column, work_.key_end)});
       } else if (steps_.has(next)) {
         fetch(next);
       }
     }
   }
 
-  // This barrier also says that the columns are free. With one buffer, the step's second barrier publishes them.
+  // Publishes the streamed rows for S and dP. This barrier also frees their transposes, which the sums take; with one
+  // buffer, the step's second barrier publishes those.
   FAR_DEVICE void publish() {
     buffer_ = next_buffer();
-    passing_.commit_rows(passing_memory(buffer_, half_));
+    streamed_.commit_rows(streamed_memory(buffer_, half_));
     derivatives_.commit();
     workgroup_barrier();
-    if (S::kTransposed || half_ == 0) passing_.commit_columns(passing_memory(buffer_, half_));
+    if (S::kIsDkDv || half_ == 0) streamed_.commit_columns(streamed_memory(buffer_, half_));
   }
 
-  // The facts, the buffers, the trades and the own rows. Own rows that move to registers before the first barrier lie
-  // over what is not written until then.
-  static constexpr int kBufferBytes = Passing::kBytes + (S::kTransposed ? Passing::kBytes : Passing::kRowBytes);
-  static constexpr int kSenderBytes = S::kRows * S::kKeys * sizeof(float);
-  static constexpr int kTradeOffset = Arithmetic::kBytes + Passing::kBuffers * kBufferBytes;
-  static constexpr int kTradeEnd = kTradeOffset + (S::kRoles - 1) * (S::kTransposed ? 1 : 2) * kSenderBytes;
-  static constexpr int kOwnOffset = S::kResidentQueries ? Arithmetic::kBytes + kBufferBytes : kTradeEnd;
+  // LDS: row statistics | buffers of the streamed operands | exchange | stationary operands. Resident ones move to
+  // registers before the first barrier, so they alias what follows the first buffer.
+  static constexpr int kBufferBytes = Streamed::kBytes + (S::kIsDkDv ? Streamed::kBytes : Streamed::kRowBytes);
+  static constexpr int kExchangeOffset = Arithmetic::kBytes + Streamed::kBuffers * kBufferBytes;
+  static constexpr int kExchangeEnd = kExchangeOffset + Exchange::kBytes;
+  static constexpr int kStationaryOffset = S::kResidentQueries ? Arithmetic::kBytes + kBufferBytes : kExchangeEnd;
 
   FAR_DEVICE static char *memory() {
-    return shared_memory<FAR_LARGER(kTradeEnd, kOwnOffset + 2 * Own::kBytes),
-                         FAR_NVIDIA_BACKWARD_SHARED_BYTES(S::kHeadSize, S::kTile, S::kTransposed)>();
+    return lds_memory<FAR_LARGER(kExchangeEnd, kStationaryOffset + 2 * Stationary::kBytes),
+                      FAR_NVIDIA_BACKWARD_LDS_BYTES(S::kHeadSize, S::kTile, S::kIsDkDv)>();
   }
-  FAR_DEVICE static char *own_memory(int operand) { return memory() + kOwnOffset + operand * Own::kBytes; }
-  FAR_DEVICE static char *passing_memory(int buffer, int operand) {
-    return memory() + Arithmetic::kBytes + buffer * kBufferBytes + operand * Passing::kBytes;
+  FAR_DEVICE static char *exchange_memory() { return memory() + kExchangeOffset; }
+  FAR_DEVICE static char *stationary_memory(int operand) {
+    return memory() + kStationaryOffset + operand * Stationary::kBytes;
   }
-  FAR_DEVICE int next_buffer() const { return Passing::kBuffers == 1 ? 0 : 1 - buffer_; }
+  FAR_DEVICE static char *streamed_memory(int buffer, int operand) {
+    return memory() + Arithmetic::kBytes + buffer * kBufferBytes + operand * Streamed::kBytes;
+  }
+  FAR_DEVICE int next_buffer() const { return Streamed::kBuffers == 1 ? 0 : 1 - buffer_; }
 
   const Args &args_;
   const Work<S> work_;
   Held<int> head_size_, value_head_size_;
   const Steps<S> steps_;
-  const int half_;  // Of the workgroup: the operand that this wave stages, and with two roles its role.
+  const int half_;  // Of the workgroup: the operand that this wave stages, and in a pair its product.
   const far_kernel_tensor staged_;
   WaveScores<S> wave_;
   Arithmetic derivatives_;
   Residues<S, Layout> residues_;
-  Own own_[kOwnOperands];
-  Passing passing_;
+  Stationary stationary_[kStationaryOperands];
+  Streamed streamed_;
   Sums sums_[S::kGradients];
-  int buffer_ = Passing::kBuffers - 1;
+  int buffer_ = Streamed::kBuffers - 1;
 };
 
 }  // namespace far

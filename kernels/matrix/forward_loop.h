@@ -1,5 +1,5 @@
 // The forward pass for every matrix unit, up to head size 256. A wave owns some rows and keeps their outputs in
-// registers; K and V pass through shared memory.
+// registers; K and V pass through LDS.
 #pragma once
 
 #include "common/key_blocks.h"
@@ -17,7 +17,7 @@ struct ForwardShape {
   static constexpr Dtype kDtype = dtype;
   static constexpr int kOperandBytes = kElementBytes<dtype>;
   static constexpr Mode kMode = mode;
-  static constexpr bool kTransposed = false;
+  static constexpr bool kIsDkDv = false;
   static constexpr far_tile kTile = tile;
   static constexpr int kThreads = tile.waves * FAR_WAVE_SIZE;
   static constexpr int kReadAhead = tile.read_ahead;
@@ -151,9 +151,9 @@ class ForwardLoop {
   }
 
   // V comes first, where the short offsets of its paired stores reach.
-  static constexpr int kSharedBytes = Values::kBytes + Keys::kBytes + Queries::kBytes + KeyMask<S>::kBytes;
+  static constexpr int kLdsBytes = Values::kBytes + Keys::kBytes + Queries::kBytes + KeyMask<S>::kBytes;
   FAR_DEVICE static char *value_memory() {
-    return shared_memory<kSharedBytes, FAR_NVIDIA_SHARED_BYTES(S::kHeadSize, S::kTile)>();
+    return lds_memory<kLdsBytes, FAR_NVIDIA_LDS_BYTES(S::kHeadSize, S::kTile)>();
   }
   FAR_DEVICE static char *key_memory() { return value_memory() + Values::kBytes; }
   FAR_DEVICE static char *query_memory() { return key_memory() + Keys::kBytes; }

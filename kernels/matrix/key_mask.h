@@ -1,4 +1,4 @@
-// A mask that all of a workgroup's rows share. It travels through shared memory with K, one thread to a key.
+// A mask that all of a workgroup's rows share. It travels through LDS with K, one thread to a key.
 #pragma once
 
 #include "matrix/wave_scores.h"

@@ -13,7 +13,7 @@ FAR_DEVICE far_softmax_state whole_row(far_softmax_state lane) {
 }
 
 template <class S>
-concept WaveRowsShape = WaveShape<S> && !S::kTransposed && requires(int block) {
+concept WaveRowsShape = WaveShape<S> && !S::kIsDkDv && requires(int block) {
   { S::first_channel(block) } -> Like<int>;  // Where a block of the wave's output starts.
 };
 

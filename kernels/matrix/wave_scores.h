@@ -25,7 +25,7 @@ concept WaveShape = WorkShape<S> && MatrixUnit<Matrix> && requires {
   S::kTile;                         // The row of the tile table, by which the planner sizes NVIDIA's LDS.
 };
 
-// use(i, j, read(i, j)) over a grid, with each shared-memory read issued kReadAhead uses early.
+// use(i, j, read(i, j)) over a grid, with each LDS read issued kReadAhead uses early.
 template <int kOuter, int kInner, int kReadAhead, class Read, class Use>
 FAR_DEVICE void pipeline(Read read, Use use) {
   constexpr int kCount = kOuter * kInner;
@@ -62,7 +62,7 @@ template <WaveShape S>
 class WaveScores {
   // With many rows to a lane, finding their options in each step is cheaper than the registers that would hold them.
   static constexpr bool kHoldsOptions =
-      has_options(S::kMode) && !S::kTransposed && S::kQueryBlocks * Matrix::kLaneRows <= 2;
+      has_options(S::kMode) && !S::kIsDkDv && S::kQueryBlocks * Matrix::kLaneRows <= 2;
 
  public:
   template <class T>
@@ -105,11 +105,11 @@ class WaveScores {
     }
   }
 
-  // ALiBi, then the user's mask. In a transposed problem they are those of `passing_head`.
-  FAR_DEVICE void add_biases(int first_key, int passing_head = 0) {
+  // ALiBi, then the user's mask. In the dK/dV problem they are those of `streamed_head`.
+  FAR_DEVICE void add_biases(int first_key, int streamed_head = 0) {
     if (args_.alibi_slopes) {
       FAR_OPTIONAL_BRANCH();
-      if constexpr (!kHoldsOptions) find_options(passing_head);
+      if constexpr (!kHoldsOptions) find_options(streamed_head);
       const int lane_key = first_key + Matrix::first_column();
       for_each_score([&](float score, int q, int r, int column) {
         const float distance = static_cast<float>(options_[q][r].position - lane_key) - static_cast<float>(column);
@@ -118,7 +118,7 @@ class WaveScores {
     }
     if (S::kMode != Mode::paged && args_.mask.kind != FAR_NO_MASK) {
       FAR_OPTIONAL_BRANCH();
-      if constexpr (!kHoldsOptions) find_options(passing_head);
+      if constexpr (!kHoldsOptions) find_options(streamed_head);
       with_mask_element(args_.mask.kind, [&](auto element) { add_mask<decltype(element)>(first_key); });
     }
   }
@@ -143,10 +143,10 @@ class WaveScores {
   const Work<S> work_;  // A copy: a reference to an object that holds one keeps LLVM from putting either in registers.
 
  private:
-  FAR_DEVICE void find_options(int passing_head) {
+  FAR_DEVICE void find_options(int streamed_head) {
     for_each_row([&](int q, int r) {
       Row row = work_.row(fresh(row_index(q, r)));
-      if constexpr (S::kTransposed) row.head = passing_head;
+      if constexpr (S::kIsDkDv) row.head = streamed_head;
       options_[q][r] = {work_.position(row), work_.alibi_slope(row.head), row.in(args_.mask)};
     });
   }

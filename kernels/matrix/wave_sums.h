@@ -20,7 +20,7 @@ FAR_DEVICE void subtract_centre(Matrix::Block (&blocks)[kCount], int r, float ti
 }
 
 // In fp16, dS is often subnormal. Where the matrix unit would take it as zero, each row counts in a unit of its own: a
-// power of two that keeps its largest weight so far near the top of fp16's range.
+// power of two that keeps its largest element so far near the top of fp16's range.
 template <class S>
 class WaveSums {
   static constexpr bool kHasUnits = kCountsInUnits<S::kDtype>;
@@ -34,19 +34,19 @@ class WaveSums {
 
   FAR_DEVICE float unit(int q, int r) const { return kHasUnits ? units_[q][r] : 1.0f; }
 
-  // Converts weights, which are about to be added, to their rows' units.
-  FAR_DEVICE void admit(WaveScores<S>::Scores &weights) {
+  // Converts dS, or P, which is about to be added, to its rows' units.
+  FAR_DEVICE void admit(WaveScores<S>::Scores &ds) {
     if constexpr (kHasUnits) {
       WaveScores<S>::for_each_row([&](int q, int r) {
         float largest = 0.0f;
-        update_row(weights[q], r, [&](float weight) {
-          largest = fast_max(largest, __builtin_fabsf(weight));
-          return weight;
+        update_row(ds[q], r, [&](float value) {
+          largest = fast_max(largest, __builtin_fabsf(value));
+          return value;
         });
         const float unit = fast_max(units_[q][r], fp16_unit(Matrix::row_max(largest)));
         const float inverse = inverse_of_unit(unit);
         update_row(blocks[q], r, [shrink = units_[q][r] * inverse](float sum) { return sum * shrink; });
-        update_row(weights[q], r, [&](float weight) { return weight * inverse; });
+        update_row(ds[q], r, [&](float value) { return value * inverse; });
         units_[q][r] = unit;
       });
     }

@@ -1,8 +1,8 @@
 // The forward pass for every matrix unit, above head size 256, where one row's output would fill a wave's registers.
 //
-// All waves share the workgroup's rows. For the scores they divide a step's keys, and Q and K stream through shared
-// memory a slab of channels at a time. The weights meet in shared memory. For the output the waves divide the channels,
-// and V streams through. No product is computed twice.
+// All waves share the workgroup's rows. For S they divide a step's keys, and Q and K stream through LDS a slab of
+// channels at a time. P is exchanged through LDS. For the output the waves divide the channels, and V streams through.
+// No product is computed twice.
 #pragma once
 
 #include "common/key_blocks.h"
@@ -27,7 +27,7 @@ struct WideShape {
   static constexpr Dtype kDtype = dtype;
   static constexpr int kOperandBytes = kElementBytes<dtype>;
   static constexpr Mode kMode = mode;
-  static constexpr bool kTransposed = false;
+  static constexpr bool kIsDkDv = false;
   static constexpr far_wide_tile kTile = tile;
   static constexpr int kWaves = tile.waves;
   static constexpr int kThreads = kWaves * FAR_WAVE_SIZE;
@@ -146,7 +146,7 @@ class WideLoop {
     if (work_.is_edge(key)) rows_.mask_edge(wave_key(key));
   }
 
-  // Leaves the weights in shared memory, for the next barrier to publish. Every wave ends with the same maxima.
+  // Leaves the weights in LDS, for the next barrier to publish. Every wave ends with the same maxima.
   FAR_DEVICE void softmax(int key) {
     RowFloats maxima;
     rows_.find_maxima(maxima);
@@ -284,11 +284,10 @@ class WideLoop {
   }
 
   static constexpr int kBufferBytes = FAR_LARGER(Queries::kBytes + Keys::kBytes, Values::kBytes);
-  static constexpr int kSharedBytes =
-      S::kBuffers * kBufferBytes + Weights::kBytes + S::kRows * S::kWaves * sizeof(float);
+  static constexpr int kLdsBytes = S::kBuffers * kBufferBytes + Weights::kBytes + S::kRows * S::kWaves * sizeof(float);
   static_assert(S::kBuffers == 2 || Matrix::kFetchesIntoRegisters);
 
-  FAR_DEVICE static char *memory() { return shared_memory<kSharedBytes, FAR_NVIDIA_WIDE_SHARED_BYTES(S::kTile)>(); }
+  FAR_DEVICE static char *memory() { return lds_memory<kLdsBytes, FAR_NVIDIA_WIDE_LDS_BYTES(S::kTile)>(); }
   FAR_DEVICE static char *weight_memory() { return memory() + S::kBuffers * kBufferBytes; }
   FAR_DEVICE static char *exchange_memory() { return weight_memory() + Weights::kBytes; }
   FAR_DEVICE int next_offset() const { return S::kBuffers == 1 ? 0 : kBufferBytes - buffer_offset_; }

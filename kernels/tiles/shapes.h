@@ -58,13 +58,13 @@ typedef struct far_vector_tile_set {
   far_vector_tile decode;
 } far_vector_tile_set;
 
-/* matrix/backward.hip: each wave, or each pair of waves, owns some queries or some keys. The others pass by. */
+/* matrix/backward.hip: each wave, or each pair of waves, owns some queries or some keys. The others are streamed. */
 typedef struct far_backward_tile {
-  int waves;    /* Per workgroup. */
-  int roles;    /* 2 divides the work on the same rows between two waves. */
-  int blocks;   /* Blocks of own rows per wave. */
-  int passing;  /* Rows per step of the loop. */
-  int resident; /* Like far_tile's resident_queries. */
+  int waves;     /* Per workgroup. */
+  int row_waves; /* Waves that share a row. 2 specialises them: one finds P, and the other dP. */
+  int blocks;    /* Blocks of stationary rows per wave. */
+  int streamed;  /* Rows per step of the loop. */
+  int resident;  /* Like far_tile's resident_queries. */
   int read_ahead;
 } far_backward_tile;
 
@@ -91,35 +91,36 @@ typedef struct far_alternatives {
   far_backward_tile_set backward[FAR_BACKWARD_ALTERNATIVE_SIZES]; /* Tiling 1. */
 } far_alternatives;
 
-/* NVIDIA kernels take their shared memory at launch. Rows are padded by 16 bytes there. */
+/* NVIDIA kernels take their LDS at launch. Rows are padded by 16 bytes there. */
 #define FAR_NVIDIA_ROWS_OF(element_bytes, rows, columns) ((rows) * ((element_bytes) * (columns) + 16))
 #define FAR_NVIDIA_ROWS(rows, columns) FAR_NVIDIA_ROWS_OF(2, rows, columns)
 #define FAR_LARGER(a, b) ((a) > (b) ? (a) : (b))
 
 /* Q, K, V and one step of a key mask. */
-#define FAR_NVIDIA_SHARED_BYTES(head_size, tile) \
+#define FAR_NVIDIA_LDS_BYTES(head_size, tile) \
   (FAR_NVIDIA_ROWS((tile).waves * (tile).query_blocks * FAR_BLOCK + 2 * (tile).keys, head_size) + 4 * (tile).keys)
 
 /* The buffers, then the weights and one float per row and wave. */
-#define FAR_NVIDIA_WIDE_SHARED_BYTES(tile)                                                                            \
+#define FAR_NVIDIA_WIDE_LDS_BYTES(tile)                                                                               \
   ((tile).buffers * FAR_LARGER(FAR_NVIDIA_ROWS((tile).query_blocks * FAR_BLOCK + (tile).keys, (tile).score_channels), \
                                FAR_NVIDIA_ROWS((tile).value_keys, (tile).value_channels)) +                           \
    (tile).query_blocks * FAR_BLOCK * (FAR_NVIDIA_ROWS(1, (tile).keys) + 4 * (tile).waves))
 
-#define FAR_BACKWARD_ROWS(tile) ((tile).waves / (tile).roles * (tile).blocks * FAR_BLOCK)
+#define FAR_BACKWARD_ROWS(tile) ((tile).waves / (tile).row_waves * (tile).blocks * FAR_BLOCK)
 
 /* Five floats for each query of the workgroup, or of two steps. */
-#define FAR_BACKWARD_FACT_BYTES(rows, passing, transposed) (20 * ((transposed) ? 2 * (passing) : (rows)))
+#define FAR_ROW_STATS_BYTES(rows, streamed, is_dkdv) (20 * ((is_dkdv) ? 2 * (streamed) : (rows)))
 
-/* The facts and one buffer; then the second buffer and the trades, with the own rows over them or after them. */
-#define FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, transposed) \
-  (FAR_NVIDIA_ROWS(2 * (tile).passing, head_size) +                 \
-   ((tile).roles - 1) * ((transposed) ? 4 : 8) * FAR_BACKWARD_ROWS(tile) * (tile).passing)
+/* The row statistics and one buffer; then the second buffer and the exchange, with the stationary rows over them or
+ * after them. */
+#define FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, is_dkdv) \
+  (FAR_NVIDIA_ROWS(2 * (tile).streamed, head_size) +             \
+   ((tile).row_waves - 1) * ((is_dkdv) ? 4 : 8) * FAR_BACKWARD_ROWS(tile) * (tile).streamed)
 #define FAR_OVERLAID(a, b, overlaid) ((overlaid) ? FAR_LARGER(a, b) : (a) + (b))
-#define FAR_NVIDIA_BACKWARD_SHARED_BYTES(head_size, tile, transposed)             \
-  (FAR_BACKWARD_FACT_BYTES(FAR_BACKWARD_ROWS(tile), (tile).passing, transposed) + \
-   FAR_NVIDIA_ROWS(2 * (tile).passing, head_size) +                               \
-   FAR_OVERLAID(FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, transposed),      \
+#define FAR_NVIDIA_BACKWARD_LDS_BYTES(head_size, tile, is_dkdv)             \
+  (FAR_ROW_STATS_BYTES(FAR_BACKWARD_ROWS(tile), (tile).streamed, is_dkdv) + \
+   FAR_NVIDIA_ROWS(2 * (tile).streamed, head_size) +                        \
+   FAR_OVERLAID(FAR_NVIDIA_BACKWARD_LOOP_BYTES(head_size, tile, is_dkdv),   \
                 FAR_NVIDIA_ROWS(2 * FAR_BACKWARD_ROWS(tile), head_size), (tile).resident))
 
 /* A vector workgroup's extents. */
@@ -134,12 +135,11 @@ typedef struct far_alternatives {
   ((chunks) * FAR_VECTOR_PLANE_BYTES(FAR_VECTOR_ROWS(tile) + (columns), chunks))
 
 /* Two buffers for either kind of slab, then 16 bytes per row. */
-#define FAR_VECTOR_SHARED_BYTES(head_size, tile)                                                            \
+#define FAR_VECTOR_LDS_BYTES(head_size, tile)                                                               \
   (2 * FAR_LARGER(FAR_VECTOR_SLAB_BYTES(tile, FAR_VECTOR_KEYS(tile), (tile).score_chunks),                  \
                   FAR_VECTOR_SLAB_BYTES(tile, FAR_VECTOR_CHANNELS(head_size, tile), (tile).value_chunks)) + \
    16 * FAR_VECTOR_ROWS(tile))
-#define FAR_VECTOR_BACKWARD_SHARED_BYTES(head_size, tile, transposed) \
-  (FAR_VECTOR_SHARED_BYTES(head_size, tile) +                         \
-   FAR_BACKWARD_FACT_BYTES(FAR_VECTOR_ROWS(tile), FAR_VECTOR_KEYS(tile), transposed))
+#define FAR_VECTOR_BACKWARD_LDS_BYTES(head_size, tile, is_dkdv) \
+  (FAR_VECTOR_LDS_BYTES(head_size, tile) + FAR_ROW_STATS_BYTES(FAR_VECTOR_ROWS(tile), FAR_VECTOR_KEYS(tile), is_dkdv))
 
 #endif

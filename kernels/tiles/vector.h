@@ -12,7 +12,8 @@
    .score_chunks = 8,                            \
    .value_chunks = (chunks_of_values)}
 
-/* Estimated from register counts and LDS traffic, and shared by all families; no row has been timed on an AMD card. */
+/* Estimated from register counts and LDS traffic, and the same for all families; no row has been timed on an AMD card.
+ */
 FAR_TABLE far_vector_tile_set far_vector_tiles[] = {
     {.head_size = 40,
      .general =

@@ -1,4 +1,4 @@
-// The backward pass on the vector unit. As in matrix/backward_loop.h, one loop gives dQ and, transposed, dK and dV.
+// The backward pass on the vector unit. As in matrix/backward_loop.h, one loop gives dQ, or dK and dV.
 #pragma once
 
 #include "gradients/derivatives.h"
@@ -28,7 +28,7 @@ template <VectorLoopShape S>
 class VectorBackwardLoop {
   using Products = VectorProducts<S>;
   using Arithmetic = Derivatives<S, ThreadLayout<S>>;
-  static constexpr int kGradients = S::kTransposed ? 2 : 1;
+  static constexpr int kGradients = S::kIsDkDv ? 2 : 1;
 
  public:
   using Args = far_backward_kernel_args;
@@ -37,36 +37,36 @@ class VectorBackwardLoop {
       : args_(args),
         work_(work),
         thread_(args.problem, work, reinterpret_cast<RowOptions *>(memory() + Products::kBytes)),
-        derivatives_(args, work, memory() + kFactsOffset),
+        derivatives_(args, work, memory() + kStatsOffset),
         products_(work, memory()),
-        own_{{work, args.problem.q}, {work, args.partner}} {}
+        stationary_{{work, args.problem.q}, {work, args.dp_operand}} {}
 
   FAR_DEVICE void run() {
     const Steps<S> steps(args_, work_);
     if (steps.has(steps.first())) fetch(steps.first());
 
     for (Step step = steps.first(); steps.has(step); step = steps.after(step)) {
-      typename Products::Scores differences;
+      typename Products::Scores ds;  // dP, then dP - delta, then dS.
       derivatives_.commit();
-      products_.score(thread_.scores, own_[0], passing(0, step),
-                      [&] { products_.fetch_score_slab(own_[1], passing(1, step)); });
-      products_.score(differences, own_[1], passing(1, step),
-                      [&] { products_.fetch_value_slab(passing(kGradients - 1, step)); });
+      products_.score(thread_.scores, stationary_[0], streamed(0, step),
+                      [&] { products_.fetch_score_slab(stationary_[1], streamed(1, step)); });
+      products_.score(ds, stationary_[1], streamed(1, step),
+                      [&] { products_.fetch_value_slab(streamed(kGradients - 1, step)); });
 
-      derivatives_.subtract_deltas(differences, step);
-      derivatives_.weigh(thread_, differences, step, derivatives_.needs_care(step));
+      derivatives_.subtract_deltas(ds, step);
+      derivatives_.apply_p(thread_, ds, step, derivatives_.needs_care(step));
 
-      if constexpr (S::kTransposed) {
-        derivatives_.make_value_weights(thread_.scores, step);
-        products_.accumulate(sums_[1], thread_.scores, passing(1, step),
-                             [&] { products_.fetch_value_slab(passing(0, step)); });
+      if constexpr (S::kIsDkDv) {
+        derivatives_.prepare_p_for_dv(thread_.scores, step);
+        products_.accumulate(sums_[1], thread_.scores, streamed(1, step),
+                             [&] { products_.fetch_value_slab(streamed(0, step)); });
       } else {
-        residues_.add(differences);
+        residues_.add(ds);
       }
       const Step next = steps.has(steps.after(step)) ? steps.after(step) : step;  // After the last step, in vain.
-      products_.accumulate(sums_[0], differences, passing(0, step), [&] { fetch(next); });
+      products_.accumulate(sums_[0], ds, streamed(0, step), [&] { fetch(next); });
     }
-    if constexpr (!S::kTransposed) subtract_residues();
+    if constexpr (!S::kIsDkDv) subtract_residues();
     FAR_UNROLL for (int which = 0; which < kGradients; which++) store(which);
   }
 
@@ -74,13 +74,13 @@ class VectorBackwardLoop {
   FAR_DEVICE int channels(int operand) const {
     return operand == 0 ? args_.problem.head_size : args_.problem.value_head_size;
   }
-  FAR_DEVICE PassingRows passing(int operand, Step step) const {
-    return {operand == 0 ? args_.problem.k : args_.problem.v, channels(operand), step.head, step.key};
+  FAR_DEVICE StreamedRows streamed(int operand, Step step) const {
+    return {operand == 0 ? args_.problem.k : args_.problem.v, channels(operand), step.head, step.column};
   }
 
   FAR_DEVICE void fetch(Step step) {
     derivatives_.fetch(step);
-    products_.fetch_score_slab(own_[0], passing(0, step));
+    products_.fetch_score_slab(stationary_[0], streamed(0, step));
   }
 
   // There are no registers for a softcap's slopes. Only fp16 rounds its weights here, so delta is fairly close anyway.
@@ -104,7 +104,7 @@ class VectorBackwardLoop {
       if (!work_.has_row(index)) return;
       const Row row = work_.row(index);
       const float scale = derivatives_.gradient_scale(which);
-      if (S::kTransposed && args_.problem.splits > 1) {
+      if (S::kIsDkDv && args_.problem.splits > 1) {
         float *partial = partial_gradient(args_.problem, row.output_index(args_.problem), work_.split, which);
         store_thread_row<S, Dtype::fp32>(partial, channels(which), sums_[which][r], scale);
       } else {
@@ -113,10 +113,10 @@ class VectorBackwardLoop {
     });
   }
 
-  static constexpr int kFactsOffset = Products::kBytes + S::kRows * sizeof(RowOptions);
+  static constexpr int kStatsOffset = Products::kBytes + S::kRows * sizeof(RowOptions);
   FAR_DEVICE static char *memory() {
-    return shared_memory<kFactsOffset + Arithmetic::kBytes,
-                         FAR_VECTOR_BACKWARD_SHARED_BYTES(S::kValueHeadSize, S::kTile, S::kTransposed)>();
+    return lds_memory<kStatsOffset + Arithmetic::kBytes,
+                      FAR_VECTOR_BACKWARD_LDS_BYTES(S::kValueHeadSize, S::kTile, S::kIsDkDv)>();
   }
 
   const Args &args_;
@@ -125,7 +125,7 @@ class VectorBackwardLoop {
   Arithmetic derivatives_;
   Residues<S, ThreadLayout<S>> residues_;
   Products products_;
-  const Products::OwnRows own_[2];
+  const Products::StationaryRows stationary_[2];
   Products::Sums sums_[kGradients] = {};
 };
 

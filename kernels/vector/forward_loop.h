@@ -39,8 +39,8 @@ class VectorLoop {
       rows_.softmax();
       rows_.drop(key);
 
-      const int next =
-          blocks.has(blocks.after(block)) ? blocks.after(block).key : key;  // After the last step, in vain.
+      // After the last step, the fetch is in vain.
+      const int next = blocks.has(blocks.after(block)) ? blocks.after(block).key : key;
       products_.accumulate(rows_.out, rows_.scores, values(key),
                            [&] { products_.fetch_score_slab(queries_, keys(next)); });
     }
@@ -48,19 +48,19 @@ class VectorLoop {
   }
 
  private:
-  FAR_DEVICE PassingRows keys(int key) const { return {k_, args_.head_size, work_.key_head, key}; }
-  FAR_DEVICE PassingRows values(int key) const { return {v_, args_.value_head_size, work_.key_head, key}; }
+  FAR_DEVICE StreamedRows keys(int key) const { return {k_, args_.head_size, work_.key_head, key}; }
+  FAR_DEVICE StreamedRows values(int key) const { return {v_, args_.value_head_size, work_.key_head, key}; }
 
   FAR_DEVICE static char *memory() {
-    return shared_memory<Products::kBytes + S::kRows * sizeof(RowOptions),
-                         FAR_VECTOR_SHARED_BYTES(S::kValueHeadSize, S::kTile)>();
+    return lds_memory<Products::kBytes + S::kRows * sizeof(RowOptions),
+                      FAR_VECTOR_LDS_BYTES(S::kValueHeadSize, S::kTile)>();
   }
 
   const Args &args_;
   const Work<S> work_;
   ThreadRows<S> rows_;
   Products products_;
-  const Products::OwnRows queries_;
+  const Products::StationaryRows queries_;
   Held<far_kernel_tensor> k_, v_;
 };
 

@@ -1,9 +1,9 @@
 // The two kinds of matrix product on the vector unit, as register tiles.
 //
-// For scores, the workgroup's own rows and a step's passing rows stream through shared memory a slab of channels at a
-// time. To accumulate, weights and the transpose of the passing rows do, a slab of keys at a time. So shared memory
-// does not grow with the head size of the scores, which is a run-time count, and neither it nor the last step's keys
-// are padded to a whole tile.
+// For S and dP, the workgroup's stationary rows and a step's streamed rows go through LDS a slab of channels at a time.
+// To accumulate, the weights (P or dS) and the transpose of the streamed rows do, a slab of keys at a time. So LDS does
+// not grow with the head size of the scores, which is a run-time count, and neither it nor the last step's keys are
+// padded to a whole tile.
 #pragma once
 
 #include "common/work.h"
@@ -27,12 +27,12 @@ concept VectorLoopShape = WorkShape<S> && has_options(S::kMode) && requires(int 
   { S::row_index(r) } -> Like<int>;  // Its r-th row, in the workgroup's tile.
 };
 
-template <Dtype dtype, int value_head_size, far_vector_tile tile, Mode mode, bool transposed = false>
+template <Dtype dtype, int value_head_size, far_vector_tile tile, Mode mode, bool is_dkdv = false>
 struct VectorShape {
   using Word = Words<dtype>;
   static constexpr Dtype kDtype = dtype;
   static constexpr Mode kMode = mode;  // Never plain: the options' branches cost nothing beside the products.
-  static constexpr bool kTransposed = transposed;
+  static constexpr bool kIsDkDv = is_dkdv;
   static constexpr far_vector_tile kTile = tile;
   static constexpr int kValueHeadSize = value_head_size;
   static constexpr int kThreads = tile.threads;
@@ -68,7 +68,7 @@ struct VectorShape {
 };
 
 // The rows of one step in K, or in V.
-struct PassingRows {
+struct StreamedRows {
   Held<far_kernel_tensor> tensor;
   int channels, head, first_key;
 };
@@ -103,10 +103,10 @@ class VectorProducts {
   static constexpr int kBytes = 2 * kBufferBytes;
 
   // The workgroup's rows that this thread stages.
-  struct OwnRows {
+  struct StationaryRows {
     const char *rows[kQueryPasses];
 
-    FAR_DEVICE OwnRows(const Work<S> &work, const far_kernel_tensor &tensor) {
+    FAR_DEVICE StationaryRows(const Work<S> &work, const far_kernel_tensor &tensor) {
       FAR_UNROLL for (int pass = 0; pass < kQueryPasses; pass++) rows[pass] =
           work.row(own_line() + pass * kPassLines).in(tensor);
     }
@@ -115,26 +115,27 @@ class VectorProducts {
   FAR_DEVICE VectorProducts(const Work<S> &work, char *memory) : work_(work), memory_(memory) {}
 
   template <class Fetch>
-  FAR_DEVICE void score(Scores &scores, const OwnRows &own, const PassingRows &passing, Fetch fetch_next) {
+  FAR_DEVICE void score(Scores &scores, const StationaryRows &stationary, const StreamedRows &streamed,
+                        Fetch fetch_next) {
     FAR_UNROLL for (int r = 0; r < S::kThreadRows; r++) {
       FAR_UNROLL for (int k = 0; k < S::kThreadKeys; k++) scores[r][k] = 0.0f;
     }
     publish_score_slab();
     int channel = kSlabChannels;
-    FAR_KEEP_LOOP for (; channel < passing.channels; channel += kSlabChannels) {
+    FAR_KEEP_LOOP for (; channel < streamed.channels; channel += kSlabChannels) {
       FAR_LOOP_TRIPS(divide_up(S::kValueHeadSize, kSlabChannels) - 1);
-      fetch_score_slab(own, passing, channel);
+      fetch_score_slab(stationary, streamed, channel);
       ScoreSlab::multiply(scores, buffer(), S::kScoreChunks);
       publish_score_slab();
     }
     fetch_next();
-    const u32 last_channels = passing.channels + kSlabChannels - channel;
+    const u32 last_channels = streamed.channels + kSlabChannels - channel;
     ScoreSlab::multiply(scores, buffer(), last_channels / kSlabElements);
   }
 
   template <class Fetch>
-  FAR_DEVICE void accumulate(Sums &sums, const Scores &weights, const PassingRows &passing, Fetch fetch_next) {
-    const int keys = smaller(work_.key_end - passing.first_key, S::kKeys);
+  FAR_DEVICE void accumulate(Sums &sums, const Scores &weights, const StreamedRows &streamed, Fetch fetch_next) {
+    const int keys = smaller(work_.key_end - streamed.first_key, S::kKeys);
     WeightPairs pairs;
     FAR_UNROLL for (int r = 0; r < S::kThreadRows; r++) {
       FAR_UNROLL for (int k = 0; k < S::kThreadKeys; k += 2) {
@@ -147,7 +148,7 @@ class VectorProducts {
     publish_value_slab(pairs, 0);
     FAR_KEEP_LOOP for (int key = kSlabKeys; key < keys; key += kSlabKeys) {
       FAR_LOOP_TRIPS(S::kKeys / kSlabKeys - 1);
-      fetch_value_slab(passing, key);
+      fetch_value_slab(streamed, key);
       ValueSlab::multiply(sums, buffer(), S::kValueChunks);
       publish_value_slab(pairs, key);
     }
@@ -156,13 +157,13 @@ class VectorProducts {
   }
 
   // Chunks past the head size repeat the last one, and are never multiplied.
-  FAR_DEVICE void fetch_score_slab(const OwnRows &own, const PassingRows &passing, int channel = 0) {
-    const int first_byte = channel * kInputBytes, row_bytes = passing.channels * kInputBytes;
+  FAR_DEVICE void fetch_score_slab(const StationaryRows &stationary, const StreamedRows &streamed, int channel = 0) {
+    const int first_byte = channel * kInputBytes, row_bytes = streamed.channels * kInputBytes;
     const u32 own_byte = smaller<u32>(first_byte + own_chunk() * kChunkBytes, row_bytes - kChunkBytes);
     FAR_UNROLL for (int pass = 0; pass < kQueryPasses; pass++) fetched_[pass] =
-        load_as<Chunk>(own.rows[pass] + own_byte);
-    const auto keys =
-        work_.key_rows(passing.tensor, passing.head, passing.first_key, S::kKeys, first_byte, row_bytes - first_byte);
+        load_as<Chunk>(stationary.rows[pass] + own_byte);
+    const auto keys = work_.key_rows(streamed.tensor, streamed.head, streamed.first_key, S::kKeys, first_byte,
+                                     row_bytes - first_byte);
     const u32 line = fresh(own_line());
     FAR_UNROLL for (int pass = 0; pass < kKeyPasses; pass++) {
       fetched_[kQueryPasses + pass] = load_as<Chunk>(keys.clamped_address(line, own_chunk(), pass * kPassLines));
@@ -170,9 +171,9 @@ class VectorProducts {
   }
 
   // `key` counts from the step's first.
-  FAR_DEVICE void fetch_value_slab(const PassingRows &passing, int key = 0) {
+  FAR_DEVICE void fetch_value_slab(const StreamedRows &streamed, int key = 0) {
     const auto values = work_.template key_rows<kSlabKeys % FAR_BLOCK == 0>(
-        passing.tensor, passing.head, passing.first_key + key, kSlabKeys, 0, passing.channels * kInputBytes);
+        streamed.tensor, streamed.head, streamed.first_key + key, kSlabKeys, 0, streamed.channels * kInputBytes);
     const u32 own_key = fresh(own_plane() * kSlabElements + own_word() * Word::kElements);
     FAR_UNROLL for (int pass = 0; pass < kValuePasses; pass++) {
       FAR_UNROLL for (int i = 0; i < Word::kElements; i++) {

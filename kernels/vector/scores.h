@@ -10,7 +10,7 @@
 
 namespace far {
 
-// What the options need of a row. It waits in shared memory, since a thread has too many rows to spare the registers.
+// What the options need of a row. It waits in LDS, since a thread has too many rows to spare the registers.
 struct alignas(kChunkBytes) RowOptions {
   i64 mask_offset;
   int position;
@@ -31,7 +31,7 @@ class ThreadScores {
       : args_(args), work_(work), options_(options) {
     static_assert(S::kRows <= S::kThreads);
     Row row = work.row(thread_index());
-    if constexpr (S::kTransposed) row.head = 0;
+    if constexpr (S::kIsDkDv) row.head = 0;
     const RowOptions own = {row.offset_in(args.mask), work.position(row), work.alibi_slope(row.head)};
     if (thread_index() < S::kRows) options[thread_index()] = own;
   }
@@ -46,11 +46,10 @@ class ThreadScores {
     if (args_.softcap != 0.0f) cap();
   }
 
-  // ALiBi, then the user's mask. In a transposed problem they are those of `passing_head`.
-  FAR_DEVICE void add_biases(int step_key, int passing_head = 0) {
-    if (args_.alibi_slopes) add_alibi(step_key, passing_head);
-    if (S::kMode != Mode::paged && args_.mask.kind != FAR_NO_MASK)
-      add_mask(step_key, S::kTransposed ? passing_head : 0);
+  // ALiBi, then the user's mask. In the dK/dV problem they are those of `streamed_head`.
+  FAR_DEVICE void add_biases(int step_key, int streamed_head = 0) {
+    if (args_.alibi_slopes) add_alibi(step_key, streamed_head);
+    if (S::kMode != Mode::paged && args_.mask.kind != FAR_NO_MASK) add_mask(step_key, S::kIsDkDv ? streamed_head : 0);
   }
 
   // Removes the keys outside each row's window, and those past the end.
@@ -88,12 +87,12 @@ class ThreadScores {
         [&](int r) { update_row(r, [&](float score, int) { return args_.softcap * hyperbolic_tangent(score); }); });
   }
 
-  FAR_DEVICE void add_alibi(int step_key, int passing_head) {
+  FAR_DEVICE void add_alibi(int step_key, int streamed_head) {
     FAR_OPTIONAL_BRANCH();
     const int key = first_own_key(step_key);
     for_each_row([&](int r) {
       const float distance = static_cast<float>(options(r).position - key);
-      const float slope = S::kTransposed ? work_.alibi_slope(passing_head) : options(r).slope;
+      const float slope = S::kIsDkDv ? work_.alibi_slope(streamed_head) : options(r).slope;
       update_row(r, [&](float score, int k) {
         return score - slope * __builtin_fabsf(distance - static_cast<float>(Keys::further(k)));
       });
@@ -101,14 +100,14 @@ class ThreadScores {
   }
 
   // A mask that all rows share, as key padding is, is read once for all of them.
-  FAR_DEVICE void add_mask(int step_key, int passing_head) {
+  FAR_DEVICE void add_mask(int step_key, int streamed_head) {
     FAR_OPTIONAL_BRANCH();
     const int key = first_own_key(step_key);
-    const bool shared = args_.mask.query_stride == 0 && (args_.mask.head_stride == 0 || args_.group == 1);
-    const char *mask = args_.mask.data + passing_head * args_.mask.head_stride;
+    const bool is_key_mask = args_.mask.query_stride == 0 && (args_.mask.head_stride == 0 || args_.group == 1);
+    const char *mask = args_.mask.data + streamed_head * args_.mask.head_stride;
     float biases[S::kThreadKeys] = {};
     for_each_row([&](int r) {
-      if (r == 0 || !shared) read_biases(biases, mask + options(r).mask_offset, key);
+      if (r == 0 || !is_key_mask) read_biases(biases, mask + options(r).mask_offset, key);
       update_row(r, [&](float score, int k) {
         score += biases[k];
         FAR_OPAQUE("v", score);  // Or LLVM holds every row's biases, and adds them last.

@@ -1,4 +1,4 @@
-// A slab of one product in shared memory, and the register tile that multiplies it.
+// A slab, one stretch of a product's inner dimension in LDS, and the register tile that multiplies it.
 //
 // Both products have one form: each sum is the dot product of two lines of words. A row's line is its Q or its weights;
 // a column's is a key of K, or a channel of V. A slab holds a few 16-byte chunks of every line.

@@ -106,7 +106,7 @@ BARRIER = r"workgroup_barrier\(\);"
 # Each has ragged keys. DECODE has enough splits for the merge's threads to share; the others have many waves.
 PREFILL, DECODE, WIDE = (cases.Case("mutant", *sizes) for sizes in ((147, 139, 32), (3, 651, 32), (20, 139, 264)))
 SINK = c_api_cases.NAMED["sink"]
-# On RDNA3, the first has one role for each wave, and the second has pairs of waves.
+# On RDNA3, each wave of the first works alone, and the second has pairs of waves.
 ALONE, PAIRED = (c_api_cases.Gradients(cases.Case("mutant", 75, 139, size)) for size in (32, 64))
 
 
@@ -150,10 +150,10 @@ MUTATIONS = {
         "gfx1201", "matrix/backward_loop.h", "void publish()", BARRIER, case=ALONE
     ),
     "backward-no-barrier-after-columns": Mutation(
-        "gfx1100", "matrix/backward_loop.h", "void work_alone", BARRIER, ";", case=ALONE
+        "gfx1100", "matrix/backward_loop.h", "void step_alone", BARRIER, ";", case=ALONE
     ),
     "backward-no-barrier-in-pairs": Mutation(
-        "gfx1100", "matrix/backward_loop.h", "void work_in_pairs", BARRIER, case=PAIRED
+        "gfx1100", "matrix/backward_loop.h", "void meet", BARRIER, case=PAIRED
     ),
     "gfx90a-subnormal-derivatives": Mutation(
         "gfx90a",
@@ -193,7 +193,7 @@ MUTATIONS = {
 @pytest.mark.parametrize("mutation", MUTATIONS.values(), ids=MUTATIONS)
 def test_a_broken_kernel_fails(mutation, tmp_path):
     kernels = build.changed_kernels(tmp_path, mutation.file, mutation.before, mutation.old, mutation.new)
-    for source in kernels.glob("*.hip"):
+    for source in kernels.rglob("*.hip"):
         source.write_text(
             re.sub(rf"FAR_LOOP_ENTRY\((?!\w+, (queries_|keys_)?{mutation.entry},).*", "", source.read_text())
         )

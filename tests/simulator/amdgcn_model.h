@@ -1,4 +1,4 @@
-// What kernels/arch/amdgcn.h expects of a compiler for AMD GPUs. The including back end defines FAR_DEVICE, FAR_SHARED,
+// What kernels/arch/amdgcn.h expects of a compiler for AMD GPUs. The including back end defines FAR_DEVICE, FAR_LDS,
 // FAR_KERNEL and the sim_* primitives first.
 #pragma once
 

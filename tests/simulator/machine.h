@@ -21,7 +21,7 @@ typedef struct sim_module {
   unsigned lanes;
   bool matrix_unit_flushes; /* Takes subnormal inputs as zero. */
   sim_range constants;
-  sim_range lds[32]; /* Its FAR_SHARED variables. */
+  sim_range lds[32]; /* Its FAR_LDS variables. */
   size_t lds_count;
 } sim_module;
 

@@ -70,7 +70,7 @@ void sim_pass_barrier(void) {
   barriers++;
 }
 
-/* A kernel's LDS is the first FAR_SHARED variable that it touches. A second would look like an overrun. */
+/* A kernel's LDS is the first FAR_LDS variable that it touches. A second would look like an overrun. */
 static void claim_lds(uintptr_t start) {
   for (size_t i = 0; i < module->lds_count; i++) {
     if (holds(module->lds[i], start, 1)) lds = module->lds[i];

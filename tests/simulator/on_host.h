@@ -6,7 +6,7 @@
 #define SIM_EXPORT extern "C" __attribute__((visibility("default")))
 
 #define FAR_DEVICE inline
-#define FAR_SHARED static
+#define FAR_LDS static
 
 // The macro never sees the kernel's name. So it leaves the size in a numbered function, which comes just before the
 // kernel in unoptimised code.

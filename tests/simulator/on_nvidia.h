@@ -6,7 +6,7 @@
 #include "matrix_layout.h"
 
 #define FAR_DEVICE __device__ __forceinline__
-#define FAR_SHARED __shared__
+#define FAR_LDS __shared__
 #define FAR_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
 
 FAR_DEVICE unsigned sim_block() { return blockIdx.x; }
@@ -101,7 +101,7 @@ namespace far {
 // over amdgcn.h's. A kernel gets the last bytes, so that memcheck sees an overrun.
 template <int kBytes, int>
   requires(kBytes <= 64 * 1024)
-FAR_DEVICE char *shared_memory() {
+FAR_DEVICE char *lds_memory() {
   extern __shared__ __align__(16) char lds[];
   return lds + 64 * 1024 - kBytes;
 }

@@ -69,7 +69,7 @@ FAR_KERNEL(64) void misaligned_load(const far_forward_kernel_args args) {
 FAR_KERNEL(64) void load_before_buffer(const far_forward_kernel_args args) { own<char>(args) = args.q.data[-1]; }
 
 FAR_KERNEL(64) void store_past_lds(const far_forward_kernel_args) {
-  FAR_SHARED u32 words[63];
+  FAR_LDS u32 words[63];
   far::store_as(static_cast<u32 *>(words) + thread_index(), 0U);
 }
 
@@ -89,6 +89,6 @@ FAR_KERNEL(64) void overflow(const far_forward_kernel_args args) {
 
 // Not a fault, but NaN.
 FAR_KERNEL(64) void load_fresh_lds(const far_forward_kernel_args args) {
-  FAR_SHARED float values[64];
+  FAR_LDS float values[64];
   own<float>(args) = values[thread_index()];
 }

@@ -44,7 +44,7 @@ static void draw_options(far_forward_args *args) {
   args->parallel_for = one_in(4) ? NULL : (far_parallel_for_fn)WANTED;
 }
 
-static void draw_packing(far_forward_args *args) {
+static void draw_varlen(far_forward_args *args) {
   args->query_offsets = args->key_offsets = WANTED;
   args->total_queries = magnitude(0, LEAST(args->batch * args->query_length, FAR_MAX_EXTENT));
   args->total_keys = magnitude(0, LEAST(args->batch * args->key_length, FAR_MAX_EXTENT));
@@ -116,15 +116,15 @@ call draw_call(bool on_gpu) {
                 .backward = {.struct_size = sizeof drawn.backward, .forward = WANTED},
                 .append = {.struct_size = sizeof drawn.append, .forward = WANTED}};
   far_forward_args *args = &drawn.forward;
-  const bool packed = drawn.pass != APPEND && one_in(3), paged = drawn.pass != BACKWARD && one_in(4);
-  const bool cached = drawn.pass == APPEND || (drawn.pass == FORWARD && !packed && one_in(3));
+  const bool varlen = drawn.pass != APPEND && one_in(3), paged = drawn.pass != BACKWARD && one_in(4);
+  const bool cached = drawn.pass == APPEND || (drawn.pass == FORWARD && !varlen && one_in(3));
   draw_sizes(args, drawn.pass, paged, on_gpu);
   draw_options(args);
-  if (packed) draw_packing(args);
+  if (varlen) draw_varlen(args);
   if (cached) draw_cache(args, paged);
   if (paged) draw_pages(args, on_gpu);
   args->cache_entries = draw_count(1, on_gpu ? FAR_MAX_EXTENT : 5);
-  args->mask.data = !packed && !cached && !paged && one_in(2) ? WANTED : NULL;
+  args->mask.data = !varlen && !cached && !paged && one_in(2) ? WANTED : NULL;
   args->mask.dtype = (int32_t)PICK(FAR_BOOL, FAR_FLOAT32, args->dtype);
   args->lse = drawn.pass == BACKWARD || one_in(2) ? WANTED : NULL;
   args->lse_remainder = one_in(2) ? args->lse : NULL;

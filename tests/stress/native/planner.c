@@ -102,7 +102,7 @@ static void check_loop(const far_stage *stage) {
     return;
   }
   const far_hopper_kernel_args args = hopper_args_of(stage);
-  check_tiles(args.schedule.whole_tiles + args.schedule.shared_tiles, &stage->geometry, stage->entry, &args.problem);
+  check_tiles(args.schedule.whole_tiles + args.schedule.stream_k_tiles, &stage->geometry, stage->entry, &args.problem);
   check_schedule(stage, &args);
 }
 
@@ -121,15 +121,15 @@ static void check_hopper_forward(const far_forward_args *args, size_t workspace_
   const int head_size = next_stage->object->head_size;
   if (schedule->claimed) check_items(take(FAR_RESET), 1, 1);
   check_loop(take(next_stage->entry));
-  if (schedule->shared_tiles == 0) return;
+  if (schedule->stream_k_tiles == 0) return;
 
-  const uint64_t rows = (uint64_t)(schedule->shared_tiles + schedule->workgroups) * (uint64_t)kernel.tile_rows;
+  const uint64_t rows = (uint64_t)(schedule->stream_k_tiles + schedule->workgroups) * (uint64_t)kernel.tile_rows;
   const uintptr_t states = (uintptr_t)kernel.problem.partial_states, pieces = (uintptr_t)schedule->pieces;
   REQUIRE(args->splits == 0 && (void *)kernel.problem.partial_out == args->workspace);
   REQUIRE(states >= (uintptr_t)args->workspace + rows * (uint64_t)head_size * sizeof(float));
   REQUIRE(pieces >= states + rows * sizeof(far_softmax_state));
-  REQUIRE(pieces + schedule->shared_tiles * sizeof(far_piece) <= (uintptr_t)args->workspace + workspace_bytes);
-  check_items(take(FAR_MERGE), (int64_t)schedule->shared_tiles * kernel.merged_rows * head_size / FAR_MERGE_CHANNELS,
+  REQUIRE(pieces + schedule->stream_k_tiles * sizeof(far_piece) <= (uintptr_t)args->workspace + workspace_bytes);
+  check_items(take(FAR_MERGE), (int64_t)schedule->stream_k_tiles * kernel.merged_rows * head_size / FAR_MERGE_CHANNELS,
               FAR_MERGE_THREADS);
 }
 

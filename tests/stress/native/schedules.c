@@ -18,15 +18,15 @@ static int check_tile(const far_stage *stage, const far_hopper_kernel_args *args
                           .head = (int)(tile.head % problem->key_heads * problem->group),
                           .token = (int)(tile.first_row / problem->group)};
   const bool whole = index < schedule->whole_tiles;
-  const int64_t shared = (int64_t)index - schedule->whole_tiles, steps = schedule->tile_steps;
-  const int64_t first = whole ? 0 : shared * steps / schedule->share;
-  const int64_t last = whole ? 0 : ((shared + 1) * steps - 1) / schedule->share;
+  const int64_t divided = (int64_t)index - schedule->whole_tiles, steps = schedule->tile_steps;
+  const int64_t first = whole ? 0 : divided * steps / schedule->share;
+  const int64_t last = whole ? 0 : ((divided + 1) * steps - 1) / schedule->share;
 
   int found = 0;
   int64_t next = tile.key_begin;
   for (const far_piece *piece = pieces; piece < pieces + count; piece++) {
     if (!has_same_rows(piece, &rows)) continue;
-    REQUIRE(piece->partial == (whole ? FAR_WHOLE_TILE : shared + first + found));
+    REQUIRE(piece->partial == (whole ? FAR_WHOLE_TILE : divided + first + found));
     REQUIRE(piece->token_end == tile.first_query + tile.queries && piece->key_end <= tile.keys);
     found++;
     if (piece->key_end == 0) continue;
@@ -34,14 +34,14 @@ static int check_tile(const far_stage *stage, const far_hopper_kernel_args *args
     next = piece->key_end;
   }
   REQUIRE(found == last - first + 1 && last < schedule->workgroups && next >= tile.key_end);
-  REQUIRE(whole || has_same_rows(&schedule->pieces[shared], &rows));
+  REQUIRE(whole || has_same_rows(&schedule->pieces[divided], &rows));
   return found;
 }
 
 void check_schedule(const far_stage *stage, const far_hopper_kernel_args *planned) {
   far_hopper_kernel_args args = *planned;
   far_schedule *schedule = &args.schedule;
-  const uint32_t tiles = schedule->whole_tiles + schedule->shared_tiles;
+  const uint32_t tiles = schedule->whole_tiles + schedule->stream_k_tiles;
   REQUIRE(stage->grid.blocks == schedule->workgroups && stage->grid.blocks <= stage->grid.blocks_per_launch);
   REQUIRE((uint64_t)schedule->workgroups * schedule->share < INT32_MAX);
   if (tiles > MOST_PLACED) return;
@@ -56,5 +56,5 @@ void check_schedule(const far_stage *stage, const far_hopper_kernel_args *planne
   }
   for (uint32_t index = 0; index < tiles; index++) found += check_tile(stage, &args, index, pieces, count);
   REQUIRE(found == count);
-  tally(schedule->claimed ? "claimed tiles" : schedule->shared_tiles ? "shared tiles" : "tiles in turn");
+  tally(schedule->claimed ? "claimed tiles" : schedule->stream_k_tiles ? "stream-K tiles" : "tiles in turn");
 }

@@ -97,7 +97,7 @@ int take_pieces(const far_stage *stage, const far_hopper_kernel_args *args, uint
 
 enum { MOST_PLACED = 600 }; /* A larger grid is only sampled. */
 
-/* The pieces of all workgroups are each tile's keys once, and the merge kernel finds those of a shared tile. */
+/* The pieces of all workgroups are each tile's keys once, and the merge kernel finds those of a stream-K tile. */
 void check_schedule(const far_stage *stage, const far_hopper_kernel_args *planned);
 
 /* ---- One round of each kind ---- */

@@ -30,7 +30,7 @@ namespace far {
 // Only what common/work.h needs as a constant is one.
 struct Step {
   static inline int kKeys;
-  static inline bool kTransposed;
+  static inline bool kIsDkDv;
 };
 template <int kTileRows, Mode kTileMode>
 struct Shape : Step {
@@ -41,12 +41,12 @@ struct Shape : Step {
 static void enter(far_entry entry, const far_geometry *geometry, u32 block) {
   current_block = block;
   Step::kKeys = geometry->keys;
-  Step::kTransposed = entry == FAR_KEYS_PLAIN || entry == FAR_KEYS_GENERAL;
+  Step::kIsDkDv = entry == FAR_KEYS_PLAIN || entry == FAR_KEYS_GENERAL;
 }
 
 template <class S>
 workgroup place(const far_forward_kernel_args &args) {
-  const Work<S> work(args, current_block, S::kTransposed);
+  const Work<S> work(args, current_block, S::kIsDkDv);
   const Row first = work.row(0);
   int rows = work.has_row(S::kRows - 1) ? S::kRows : 0;
   while (rows < S::kRows && work.has_row(rows)) rows++;
