@@ -48,15 +48,17 @@ concept ColumnOperands = StagedTile<Tile> && requires(const char *lds, int block
 
 // A tile's arguments are the bytes of an element, its rows, its channels and the threads that stage it.
 template <class M>
-concept MatrixUnit = MatrixProducts<M> && RowOperands<typename M::template RowTile<kHalfBytes, 32, 32, 64>, M> &&
-                     ColumnOperands<typename M::template ValueTile<kHalfBytes, 32, 32, 64>, M> &&
-                     RowOperands<typename M::template TwoWayTile<kHalfBytes, 32, 32, 64>, M> &&
-                     ColumnOperands<typename M::template TwoWayTile<kHalfBytes, 32, 32, 64>, M> && requires {
-                       {
-                         M::kFetchesIntoRegisters
-                       } -> Like<bool>;        // Or else by asynchronous copies, straight into LDS.
-                       typename M::ChunkCopy;  // Stages one chunk.
-                     };
+concept MatrixStaging = requires {
+  requires RowOperands<typename M::template RowTile<kHalfBytes, 32, 32, 64>, M>;
+  requires ColumnOperands<typename M::template ValueTile<kHalfBytes, 32, 32, 64>, M>;
+  requires RowOperands<typename M::template TwoWayTile<kHalfBytes, 32, 32, 64>, M>;
+  requires ColumnOperands<typename M::template TwoWayTile<kHalfBytes, 32, 32, 64>, M>;
+  typename M::ChunkCopy;                       // Stages one chunk.
+  { M::kFetchesIntoRegisters } -> Like<bool>;  // Or else by asynchronous copies, straight into LDS.
+};
+
+template <class M>
+concept MatrixUnit = MatrixProducts<M> && MatrixStaging<M>;
 
 // What Matrix::WaveQueries, which holds a wave's rows of the stationary operand, asks of a shape.
 template <class S>

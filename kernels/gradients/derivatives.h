@@ -109,8 +109,8 @@ class Derivatives {
     }
   }
 
-  // The raw scores become P, and `factors` is multiplied by P: dP - delta becomes dS. Under a softcap, take_slope(r, c,
-  // slope) comes first.
+  // S becomes P, and `factors` is multiplied by P, so that dP - delta becomes dS. Under a softcap,
+  // take_slope(r, c, slope) comes first.
   template <class Options, class Scores, class TakeSlope>
   FAR_DEVICE void apply_p(Options &options, Scores &factors, Step step, bool with_care, TakeSlope take_slope) const {
     Scores &scores = options.scores;

@@ -98,8 +98,8 @@ struct Corner {
 
 FAR_DEVICE void prefetch_map(const far_tensor_map &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Rows of 16-bit elements, as panels (swizzle atoms) of FAR_PANEL_CHANNELS. Within a row of a panel, chunk c lies at c
-// ^ row % 8.
+// Rows of 16-bit elements, as panels (swizzle atoms) of FAR_PANEL_CHANNELS. Within a row of a panel, chunk c lies at
+// c ^ row % 8.
 template <int kRows, int kChannels>
 struct Panels {
   static constexpr int kRowBytes = FAR_PANEL_CHANNELS * kHalfBytes;

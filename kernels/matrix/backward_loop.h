@@ -28,8 +28,8 @@ namespace far {
 
 template <BackwardLoopShape S>
 class BackwardLoop {
-  using Streamed = Matrix::TwoWayTile<S::kOperandBytes, S::kColumns, S::kHeadSize,
-                                      S::kThreads / 2>;  // Half of the waves stage each operand.
+  // Half of the waves stage each operand.
+  using Streamed = Matrix::TwoWayTile<S::kOperandBytes, S::kColumns, S::kHeadSize, S::kThreads / 2>;
   using Stationary = Matrix::WaveQueries<S>;
   using Scores = WaveScores<S>::Scores;
   using Sums = WaveSums<S>;
@@ -56,8 +56,9 @@ class BackwardLoop {
   FAR_DEVICE void run() {
     fetch_stationary();
     if (steps_.has(steps_.first())) fetch(steps_.first());
-    FAR_UNROLL for (int i = 0; i < kStationaryOperands; i++) stationary_[i].finish(
-        stationary_memory(stationary_operand(i)));
+    FAR_UNROLL for (int i = 0; i < kStationaryOperands; i++) {
+      stationary_[i].finish(stationary_memory(stationary_operand(i)));
+    }
 
     for (Step step = steps_.first(); steps_.has(step); step = steps_.after(step)) {
       publish();

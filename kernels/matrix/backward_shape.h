@@ -6,12 +6,12 @@
 namespace far {
 
 template <class S>
-concept BackwardLoopShape =
-    WaveShape<S> && StationaryShape<S> && S::kColumns == S::kKeys && S::kRowBlocks == S::kQueryBlocks &&
-    S::kColumnBlocks == S::kKeyBlocks && (S::kRowWaves == 1 || S::kRowWaves == 2) && requires {
-      { S::kGradients } -> Like<int>;
-      { S::kSumBlocks } -> Like<int>;
-    };
+concept BackwardLoopShape = WaveShape<S> && StationaryShape<S> && requires {
+  requires S::kRowWaves == 1 || S::kRowWaves == 2;
+  requires S::kColumns == S::kKeys &&S::kRowBlocks == S::kQueryBlocks &&S::kColumnBlocks == S::kKeyBlocks;
+  { S::kGradients } -> Like<int>;
+  { S::kSumBlocks } -> Like<int>;
+};
 
 template <Dtype dtype, int head_size, far_backward_tile tile, Mode mode, bool is_dkdv>
 struct BackwardShape {
@@ -31,7 +31,7 @@ struct BackwardShape {
   static constexpr int kColumnBlocks = kColumns / FAR_BLOCK;
   static constexpr int kChannelBlocks = kHeadSize / FAR_BLOCK;
 
-  // What the forward pass also uses calls every row a query, and every column a key.
+  // For the code that the forward pass uses too, where a row is a query and a column a key.
   static constexpr int kKeys = kColumns, kQueryBlocks = kRowBlocks, kKeyBlocks = kColumnBlocks;
   static constexpr bool kResidentQueries = tile.resident != 0;
 

@@ -152,14 +152,12 @@ MUTATIONS = {
     "backward-no-barrier-after-columns": Mutation(
         "gfx1100", "matrix/backward_loop.h", "void step_alone", BARRIER, ";", case=ALONE
     ),
-    "backward-no-barrier-in-pairs": Mutation(
-        "gfx1100", "matrix/backward_loop.h", "void meet", BARRIER, case=PAIRED
-    ),
+    "backward-no-barrier-in-pairs": Mutation("gfx1100", "matrix/backward_loop.h", "void meet", BARRIER, case=PAIRED),
     "gfx90a-subnormal-derivatives": Mutation(
         "gfx90a",
         "matrix/wave_sums.h",
         "bool kHasUnits",
-        "kFlushesSubnormals",
+        "kCountsInUnits<S::kDtype>",
         "false",
         WRONG_RESULT,
         c_api_cases.FAINT_GRADIENTS,

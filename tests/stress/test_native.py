@@ -63,7 +63,10 @@ _GRIDS = ("whole grid", "whole grid with splits", "sampled grid", "further launc
 # Each kind of round, how many CI runs, and what some must come to.
 KINDS = {
     "planner": (4000, [*_GRIDS, "split gradients"]),
-    "hopper": (20000, [*_GRIDS, "tiles in turn", "claimed tiles", "stream-K tiles", "clusters", "clusters with splits"]),
+    "hopper": (
+        20000,
+        [*_GRIDS, "tiles in turn", "claimed tiles", "stream-K tiles", "clusters", "clusters with splits"],
+    ),
     "decode": (600, ["whole grid with splits"]),
     "work": (250, ["forward", "backward", "append"]),
     "arguments": (8000, ["ran on a GPU", "refused on a GPU", "ran on the CPU", "refused on the CPU"]),
