@@ -11,7 +11,7 @@ namespace far {
 
 template <class I>
 concept MatrixInstruction =
-    requires(typename I::Operand operand, Vector<float, kLaneElements> block, Vector<u32, kLaneElements / 2> columns,
+    requires(OperandOf<I> operand, Vector<float, kLaneElements> block, Vector<u32, kLaneElements / 2> columns,
              const char *lds, float (*combine)(float, float)) {
       { I::kOperandBytes } -> Like<int>;
       { I::kIssueWidth } -> Like<int>;
@@ -20,8 +20,8 @@ concept MatrixInstruction =
       { I::kBlockPadding } -> Like<u32>;
       { I::operand_row() } -> Like<u32>;  // Where in a block this lane's part of an operand starts,
       { I::operand_column() } -> Like<u32>;
-      { I::read(lds) } -> Like<typename I::Operand>;      // and the read of it.
-      { I::join(columns) } -> Like<typename I::Operand>;  // From each lane's columns of a result.
+      { I::read(lds) } -> Like<OperandOf<I>>;             // and the read of it.
+      { I::join(columns) } -> Like<OperandOf<I>>;         // From each lane's columns of a result.
       { I::across_query(0.0f, combine) } -> Like<float>;  // A reduction over the lanes of a row.
       { I::template multiply_add<Dtype::fp16>(operand, operand, block) } -> Like<decltype(block)>;
     };

@@ -5,11 +5,16 @@
 
 namespace far {
 
+template <class T>
+using BlockOf = T::Block;
+template <class T>
+using OperandOf = T::Operand;
+
 // Products of 16 x 16 blocks. A lane holds kLaneElements of a block of results: element e is in row
 // query(lane_row(e)) and column first_column() + column(e). Elements 2i and 2i + 1 are neighbouring columns.
 template <class M>
-concept MatrixProducts = requires(typename M::Block block, typename M::Operand operand, int index, float value,
-                                  char *row, u32 (*pack_pair)(float, float)) {
+concept MatrixProducts = requires(BlockOf<M> block, OperandOf<M> operand, int index, float value, char *row,
+                                  u32 (*pack_pair)(float, float)) {
   { M::kLaneRows } -> Like<int>;    // How many rows a lane has elements of.
   { M::kIssueWidth } -> Like<int>;  // How many simple fp32 instructions issue together.
   { M::lane_row(index) } -> Like<int>;
@@ -18,8 +23,8 @@ concept MatrixProducts = requires(typename M::Block block, typename M::Operand o
   { M::column(index) } -> Like<int>;
   { M::row_max(value) } -> Like<float>;  // Over the lanes of a row.
   { M::row_sum(value) } -> Like<float>;
-  { M::template multiply_add<Dtype::fp16>(operand, operand, block) } -> Like<typename M::Block>;
-  { M::template weight_operand<Dtype::fp16>(block) } -> Like<typename M::Operand>;  // P or dS, rounded.
+  { M::template multiply_add<Dtype::fp16>(operand, operand, block) } -> Like<BlockOf<M>>;
+  { M::template weight_operand<Dtype::fp16>(block) } -> Like<OperandOf<M>>;  // P or dS, rounded.
   M::store_row(row, block, index, index, pack_pair);
   M::keep_order();  // No instruction is scheduled across this.
 };
@@ -36,13 +41,13 @@ concept StagedTile = requires(Tile tile) {
 // Read along its rows, as K is in S = Q K'. Operands are named by block of rows and block of channels.
 template <class Tile, class M>
 concept RowOperands = StagedTile<Tile> && requires(const char *lds, int block) {
-  { Tile::key_operand(lds, block, block) } -> Like<typename M::Operand>;
+  { Tile::key_operand(lds, block, block) } -> Like<OperandOf<M>>;
 };
 
 // Read along its columns, as V is in O = P V.
 template <class Tile, class M>
 concept ColumnOperands = StagedTile<Tile> && requires(const char *lds, int block) {
-  { Tile::operand(lds, block, block) } -> Like<typename M::Operand>;
+  { Tile::operand(lds, block, block) } -> Like<OperandOf<M>>;
   { Tile::channel_offset(block) } -> Like<u32>;
 };
 
