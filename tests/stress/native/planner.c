@@ -213,7 +213,7 @@ static void check_plan(const far_device *device, call *drawn, const far_forward_
   const int64_t appended =
       args->batch * args->appended_keys * args->key_heads + (drawn->append.rotary_cos ? outputs : 0);
   const int64_t rows =
-      drawn->pass == APPEND ? appended : outputs + (drawn->pass == BACKWARD) * far_rows(far_key_extents(args));
+      drawn->pass == APPEND ? appended : outputs + (drawn->pass == BACKWARD ? far_rows(far_key_extents(args)) : 0);
   if (rows == 0) return;
   /* This normalises the strides that choose a kernel. */
   REQUIRE(drawn->pass != BACKWARD || far_validate_backward(&drawn->backward, true, NULL) == FAR_OK);
