@@ -13,7 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_tools import ROOT, BuildError, ninja_file, seal, tables, toolchain, windows_imports
+from build_tools import ROOT, BuildError, jobs, ninja_file, seal, tables, toolchain, windows_imports
+from build_tools.jobs import Job
 from build_tools.ninja_file import Step, Tool
 from build_tools.toolchain import Llvm
 
@@ -44,10 +45,13 @@ void *allocate(void) { return malloc(1); }
 """
 
 
+def _include_folders() -> list[Path]:
+    return [*(ROOT / name for name in _INCLUDE_FOLDERS), tables.write(ROOT / "build" / "tables")]
+
+
 def include_flags() -> list[str]:
     """For anything that compiles csrc/. It brings the manifest's tables up to date."""
-    folders = [*(ROOT / name for name in _INCLUDE_FOLDERS), tables.write(ROOT / "build" / "tables")]
-    return [f"-I{folder}" for folder in folders]
+    return [f"-I{folder}" for folder in _include_folders()]
 
 
 @dataclass(frozen=True)
@@ -63,20 +67,25 @@ class Compiler(ABC):
         """The module's sources on this platform."""
 
     @abstractmethod
-    def steps(self, sources: Sequence[Path], folder: Path) -> list[Step]:
-        """How to make a library of `sources` in `folder`. The last step's output is the library."""
+    def compiles(self, sources: Sequence[Path]) -> list[Job]:
+        """How to make the objects of a library of `sources`."""
 
-    def _compile(self, sources: Sequence[Path], platform_flags: Sequence[str]) -> list[Step]:
+    @abstractmethod
+    def links(self, objects: list[str], folder: Path) -> list[Step]:
+        """How to join them in `folder`. The last step's output is the library."""
+
+    def _compile(self, sources: Sequence[Path], platform_flags: Sequence[str]) -> list[Job]:
         flags = [*HOST_FLAGS, *platform_flags, *include_flags()]
         flags += ["-Werror"] * toolchain.warnings_are_errors()
-        steps = []
+        compiles = []
         for source in sources:
             obj = f"{source.relative_to(ROOT).as_posix() if source.is_relative_to(ROOT / 'csrc') else source.name}.o"
-            arguments = [*flags, "-MD", "-MF", f"{obj}.d", "-c", str(source), "-o", obj]
+            common = [*flags, str(source)]
             if source.name == "seal.c":  # So that a changed kernel rebuilds no other.
-                arguments.append(f"-DFAR_KERNEL_SOURCES={seal.sources_digest()}U")
-            steps.append(Step(self.cc, arguments, [str(source)], obj, f"{obj}.d"))
-        return steps
+                common.append(f"-DFAR_KERNEL_SOURCES={seal.sources_digest()}U")
+            step = Step(self.cc, [*common, "-MD", "-MF", f"{obj}.d", "-c", "-o", obj], [str(source)], obj, f"{obj}.d")
+            compiles.append(Job([step], [obj], [*common, "-E", "-dD"]))  # The macros show what -march=native means.
+        return compiles
 
 
 def _all_sources() -> list[Path]:
@@ -90,11 +99,12 @@ class LinuxCompiler(Compiler):
     def sources(self) -> list[Path]:
         return [path for path in _all_sources() if path.name != "os_windows.c" and path.parent.name != "windows"]
 
-    def steps(self, sources: Sequence[Path], folder: Path) -> list[Step]:
-        steps = self._compile(sources, ["-fPIC"])
-        objects = [step.output for step in steps]
+    def compiles(self, sources: Sequence[Path]) -> list[Job]:
+        return self._compile(sources, ["-fPIC"])
+
+    def links(self, objects: list[str], folder: Path) -> list[Step]:
         link = ["-shared", *self.link_flags, *objects, "-lm", "-ldl", "-lpthread", "-o", "_C.abi3.so"]
-        return [*steps, Step(self.cc, link, objects, "_C.abi3.so")]
+        return [Step(self.cc, link, objects, "_C.abi3.so")]
 
 
 @dataclass(frozen=True)
@@ -104,17 +114,19 @@ class WindowsCompiler(Compiler):
     def sources(self) -> list[Path]:
         return [path for path in _all_sources() if path.name != "os_posix.c" and path.parent.name != "windows"]
 
-    def steps(self, sources: Sequence[Path], folder: Path) -> list[Step]:
+    def compiles(self, sources: Sequence[Path]) -> list[Job]:
         flags = [*WINDOWS_FLAGS, f"-I{windows_imports.INCLUDE}"]
         if self.llvm.zig:  # `zig clang` does not know where its own headers are.
             flags += ["-isystem", str(self.llvm.zig.parent / "lib" / "include")]
-        steps = self._compile([*sources, ROOT / "csrc" / "windows" / "crt.c"], flags)
-        common = ["-machine:x64", "-lldignoreenv"]
+        return self._compile([*sources, ROOT / "csrc" / "windows" / "crt.c"], flags)
+
+    def links(self, objects: list[str], folder: Path) -> list[Step]:
+        common, steps = ["-machine:x64", "-lldignoreenv"], []
         for dll, definition in windows_imports.definition_files().items():
             ninja_file.write_if_changed(folder / f"{dll}.def", definition.encode())
             arguments = [*common, f"-def:{dll}.def", f"-out:{dll}.lib"]
             steps.append(Step(self.llvm.coff_linker, arguments, [f"{dll}.def"], f"{dll}.lib"))
-        inputs = [step.output for step in steps]
+        inputs = [*objects, *(step.output for step in steps)]
         link = [*common, "-dll", "-noentry", "-nodefaultlib", "-Brepro", *inputs, "-out:_C.pyd"]
         return [*steps, Step(self.llvm.coff_linker, link, inputs, "_C.pyd")]
 
@@ -176,7 +188,9 @@ def choose_compiler(platform: str, reasons: list[str]) -> Compiler:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "probe.c").write_text(_PROBE, encoding="ascii")
-            failure = ninja_file.try_steps(compiler.steps([folder / "probe.c"], folder), folder, _environment(folder))
+            steps = [step for job in compiler.compiles([folder / "probe.c"]) for step in job.steps]
+            steps += compiler.links([step.output for step in steps], folder)
+            failure = ninja_file.try_steps(steps, folder, _environment(folder))
         if not failure:
             reasons += [sentence for line in rejected if (sentence := f"Passed over {line}.") not in reasons]
             reasons.append(f"The module's compiler is {compiler}.")
@@ -187,6 +201,9 @@ def choose_compiler(platform: str, reasons: list[str]) -> Compiler:
 
 def build_library(compiler: Compiler, sources: Sequence[Path], folder: Path) -> Path:
     """Brings the library in `folder` up to date."""
-    steps = compiler.steps(sources, folder)
-    ninja_file.build(steps, folder, _environment(folder))
-    return folder / steps[-1].output
+    compiles = compiler.compiles(sources)
+    with ninja_file.exclusive(folder):
+        jobs.run(compiles, folder, [*sources, *_include_folders()], _environment(folder))
+        links = compiler.links([name for job in compiles for name in job.outputs], folder)
+        ninja_file.run(links, folder, _environment(folder))  # Never cached: it reads the system's libraries.
+    return folder / links[-1].output

@@ -1,15 +1,17 @@
 """Compiles kernels/ into code objects: one for each target, source, dtype and head size."""
 
+import re
 import sys
 import tempfile
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from build_tools import ROOT, BuildError, ninja_file, repairs, toolchain
+from build_tools import ROOT, BuildError, jobs, ninja_file, repairs, toolchain
 from build_tools.from_package import manifest
+from build_tools.jobs import Job
 from build_tools.ninja_file import Step, Tool
-from build_tools.targets import AMD_TARGETS, family_of, is_nvidia
+from build_tools.targets import AMD_TARGETS, REPAIR_OF, family_of, is_nvidia, stream_of
 from build_tools.toolchain import Llvm
 
 AMD_KERNEL_FLAGS = ("-O3", "-std=c++20", "-Wall", "-Wextra")
@@ -35,10 +37,13 @@ class CodeObject:
     folder: Path
 
     @property
+    def stem(self) -> str:
+        return f"{self.target}/{self.source}_{self.dtype}_d{self.head_size}"
+
+    @property
     def name(self) -> str:
         """Its path within the build folder, and within flash_attn_rocm/code_objects."""
-        suffix = "cubin" if is_nvidia(self.target) else "hsaco"
-        return f"{self.target}/{self.source}_{self.dtype}_d{self.head_size}.{suffix}"
+        return self.stem + (".cubin" if is_nvidia(self.target) else ".hsaco")
 
     @property
     def path(self) -> Path:
@@ -72,36 +77,55 @@ def definitions(target: str, source: str, dtype: str, head_size: int) -> list[st
 
 
 def _final_suffix(target: str) -> str:
-    return ".repaired.s" if target in repairs.REPAIRS else ".s"
+    return ".repaired.s" if target in REPAIR_OF else ".s"
 
 
 def _repair_step(target: str, assembly: str, output: str) -> Step:
     python = Tool((sys.executable, "-I", "-S", "-B"), "", is_llvm=False)
     program = map(str, repairs.source_files())
-    return Step(python, ["-c", _REPAIR, str(ROOT), target, assembly, output], [assembly, *program], output)
+    return Step(python, ["-c", _REPAIR, str(ROOT), REPAIR_OF[target], assembly, output], [assembly, *program], output)
 
 
-def _amd_steps(llvm: Llvm, target: str, source: str, flags: Sequence[str], output: str) -> list[Step]:
-    """Separate steps, because zig's clang cannot start a linker itself, and some assembly needs a repair."""
-    stem = output.removesuffix(".hsaco")
-    assembly, final, obj, depfile = f"{stem}.s", stem + _final_suffix(target), f"{stem}.o", f"{stem}.d"
-    compile_ = [*_HIP_WITHOUT_ROCM, f"--offload-arch={target}", *AMD_KERNEL_FLAGS, *flags]
+def _compile_job(llvm: Llvm, target: str, source: str, flags: Sequence[str], stem: str) -> Job:
+    assembly, depfile = f"{stem}.s", f"{stem}.d"
+    common = [*_HIP_WITHOUT_ROCM, f"--offload-arch={target}", *AMD_KERNEL_FLAGS, *flags, source]
     # The driver ignores -MD for device code.
-    compile_ += [word for flag in ("-dependency-file", depfile, "-MT", assembly) for word in ("-Xclang", flag)]
+    dependencies = [word for flag in ("-dependency-file", depfile, "-MT", assembly) for word in ("-Xclang", flag)]
+    step = Step(llvm.clang, [*common, *dependencies, "-S", "-o", assembly], [source], assembly, depfile)
+    return Job([step], [assembly], [*common, "-E", "-o", "-"])
+
+
+def _assemble_job(llvm: Llvm, target: str, stem: str) -> Job:
+    """Separate steps, because zig's clang cannot start a linker itself, and some assembly needs a repair."""
+    assembly, final, obj, output = f"{stem}.s", stem + _final_suffix(target), f"{stem}.o", f"{stem}.hsaco"
+    repair = [_repair_step(target, assembly, final)] if final != assembly else []
     assemble = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target}", _CODE_OBJECT_VERSION]
-    return [
-        Step(llvm.clang, [*compile_, "-S", source, "-o", assembly], [source], assembly, depfile),
-        *([_repair_step(target, assembly, final)] if final != assembly else []),
+    steps = [
+        *repair,
         Step(llvm.clang, [*assemble, "-c", final, "-o", obj], [final], obj),
         Step(llvm.elf_linker, ["-m", "elf64_amdgpu", "-shared", "--no-undefined", obj, "-o", output], [obj], output),
     ]
+    return Job(steps, [*(step.output for step in repair), output])
 
 
-def _nvidia_step(nvcc: Tool, target: str, source: str, flags: Sequence[str], output: str) -> Step:
-    depfile = output.removesuffix(".cubin") + ".d"
+def _nvidia_job(nvcc: Tool, target: str, source: str, flags: Sequence[str], stem: str) -> Job:
+    output, depfile = f"{stem}.cubin", f"{stem}.d"
     arch = "-gencode=arch=compute_90a,code=sm_90a" if target == "sm_90" else f"-arch={target}"  # "a" has wgmma.
-    arguments = ["-x", "cu", "-cubin", arch, *NVIDIA_KERNEL_FLAGS, *flags, "-MD", "-MF", depfile]
-    return Step(nvcc, [*arguments, source, "-o", output], [source], output, depfile)
+    common = ["-x", "cu", arch, *NVIDIA_KERNEL_FLAGS, *flags, source]
+    step = Step(nvcc, [*common, "-cubin", "-MD", "-MF", depfile, "-o", output], [source], output, depfile)
+    return Job([step], [output], [*common, "-E"])
+
+
+def _copy_assembly(original: CodeObject, item: CodeObject) -> None:
+    """Only the target's directive and the metadata name it. The assembler derives the descriptors and the ELF flags."""
+    name = re.compile(rb"amdgcn-amd-amdhsa--%b\b" % original.target.encode())
+    text = name.sub(b"amdgcn-amd-amdhsa--" + item.target.encode(), original.compiled_assembly.read_bytes())
+    ninja_file.supply(item.compiled_assembly, text)
+
+
+def _try_probe(llvm: Llvm, target: str, folder: Path) -> str:
+    both = _compile_job(llvm, target, "probe.hip", [], "probe"), _assemble_job(llvm, target, "probe")
+    return ninja_file.try_steps([step for job in both for step in job.steps], folder)
 
 
 def choose_amd_compiler(targets: Sequence[str], *, optional: Collection[str] = ()) -> AmdCompiler:
@@ -112,11 +136,7 @@ def choose_amd_compiler(targets: Sequence[str], *, optional: Collection[str] = (
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "probe.hip").write_text(_PROBE, encoding="ascii")
-            failures = {
-                target: failure
-                for target in targets
-                if (failure := ninja_file.try_steps(_amd_steps(llvm, target, "probe.hip", [], "probe.hsaco"), folder))
-            }
+            failures = {target: failure for target in targets if (failure := _try_probe(llvm, target, folder))}
         if not failures:
             return AmdCompiler(llvm, list(targets), rejected)
         rejected.append(f"{llvm.name}: cannot build {', '.join(failures)} ({next(iter(failures.values()))})")
@@ -134,8 +154,8 @@ def choose_nvcc(target: str) -> Tool:
         raise BuildError(f"{target} needs nvcc, which is not on PATH or under CUDA_HOME, CUDA_PATH or /usr/local/cuda.")
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "probe.cu").write_text("__global__ void probe() {}\n", encoding="ascii")
-        step = _nvidia_step(Tool((str(nvcc),), ""), target, "probe.cu", [], "probe.cubin")
-        if failure := ninja_file.try_steps([step], Path(name)):
+        job = _nvidia_job(Tool((str(nvcc),), ""), target, "probe.cu", [], "probe")
+        if failure := ninja_file.try_steps(job.steps, Path(name)):
             raise BuildError(f"{nvcc} cannot build {target} ({failure}).")
     return Tool((str(nvcc),), toolchain.version_of(str(nvcc)), is_llvm=False)
 
@@ -165,15 +185,26 @@ def build_code_objects(
         if source in sources and dtype in dtypes and (not sizes or size in sizes)
     ]
     strict = toolchain.warnings_are_errors()
-    steps = []
+    compiles, assembles, copies = {}, [], []
     for item in objects:
         source = str(kernels / manifest.SOURCES[item.source].file)
         flags = [f"-I{kernels}", *definitions(item.target, item.source, item.dtype, item.head_size)]
         if is_nvidia(item.target):
             nvcc = nvcc or choose_nvcc(item.target)
-            steps.append(_nvidia_step(nvcc, item.target, source, flags + ["-Werror=all-warnings"] * strict, item.name))
+            compiles[item] = _nvidia_job(
+                nvcc, item.target, source, flags + ["-Werror=all-warnings"] * strict, item.stem
+            )
         else:
             llvm = llvm or choose_amd_compiler([target for target in targets if not is_nvidia(target)]).llvm
-            steps += _amd_steps(llvm, item.target, source, flags + ["-Werror"] * strict, item.name)
-    ninja_file.build(steps, folder)
+            original = replace(item, target=stream_of(item.target)) if llvm.is_pinned else item
+            compiles[original] = _compile_job(
+                llvm, original.target, source, flags + ["-Werror"] * strict, original.stem
+            )
+            copies += [(original, item)] if original != item else []
+            assembles.append(_assemble_job(llvm, item.target, item.stem))
+    with ninja_file.exclusive(folder):
+        jobs.run(list(compiles.values()), folder, [kernels])
+        for original, item in copies:
+            _copy_assembly(original, item)
+        jobs.run(assembles, folder, repairs.source_files())
     return objects

@@ -33,6 +33,7 @@ class Step:
     inputs: Sequence[str]
     output: str
     depfile: str = ""
+    key: str = ""  # It runs again when this changes.
 
 
 def escape_value(text: str) -> str:
@@ -58,7 +59,7 @@ def render(steps: Sequence[Step], *, windows: bool) -> dict[str, str]:
             line = subprocess.list2cmdline([*step.tool.command, *step.arguments])
         else:
             line = shlex.join([*step.tool.command, *step.arguments])
-        files[f"{step.output}.stamp"] = "\n".join([step.tool.version, *step.arguments])
+        files[f"{step.output}.stamp"] = "\n".join([step.tool.version, step.key, *step.arguments])
         inputs = " ".join(map(escape_path, [*step.inputs, f"{step.output}.stamp"]))
         lines += [f"build {escape_path(step.output)}: run {inputs}", f"  line = {escape_value(line)}"]
         if step.depfile:
@@ -71,6 +72,17 @@ def write_if_changed(path: Path, data: bytes) -> None:
     if not path.is_file() or path.read_bytes() != data:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
+
+
+def forget(output: Path) -> None:
+    """Makes the step that wrote `output` run again, the next time that ninja is asked for it."""
+    Path(f"{output}.stamp").unlink(missing_ok=True)
+
+
+def supply(output: Path, data: bytes) -> None:
+    """Writes an output in ninja's place."""
+    forget(output)
+    write_if_changed(output, data)
 
 
 def find_ninja() -> str:
@@ -109,8 +121,9 @@ def _encode_build_file(text: str, ninja: str) -> bytes:
 
 
 @contextlib.contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    """Two ninjas in one folder would corrupt each other's outputs. The lock ends with the file or the process."""
+def exclusive(folder: Path) -> Iterator[None]:
+    """Two builds in one folder would corrupt each other's outputs. The lock ends with the file or the process."""
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("ab") as file:
         if sys.platform == "win32":
             import msvcrt
@@ -129,26 +142,22 @@ def _exclusive(folder: Path) -> Iterator[None]:
         yield
 
 
-def build(steps: Sequence[Step], folder: Path, environment: Mapping[str, str] | None = None) -> None:
-    """Runs the steps that are out of date, and shows their progress."""
-    if not steps:
-        return
+def run(steps: Sequence[Step], folder: Path, environment: Mapping[str, str] | None = None) -> None:
+    """Runs the steps that are out of date, and shows their progress. The caller holds `folder`'s lock."""
     ninja, jobs, started = find_ninja(), job_count(), time.monotonic()
-    folder.mkdir(parents=True, exist_ok=True)
-    with _exclusive(folder):
-        for name, text in render(steps, windows=sys.platform == "win32").items():
-            data = _encode_build_file(text, ninja) if name == "build.ninja" else os.fsencode(text)
-            write_if_changed(folder / name, data)
-        env = {**os.environ, **(environment or {}), "NINJA_STATUS": "[%f/%t] "}
-        failures: list[str] = []
-        with subprocess.Popen(
-            [ninja, f"-j{jobs}"], cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        ) as child:
-            for raw_line in child.stdout or ():
-                line = process.decode(raw_line).rstrip()
-                process.say(line)
-                if line.startswith(("FAILED:", "ninja: error", "ninja: fatal")) or "error:" in line:
-                    failures.append(line)
+    for name, text in render(steps, windows=sys.platform == "win32").items():
+        data = _encode_build_file(text, ninja) if name == "build.ninja" else os.fsencode(text)
+        write_if_changed(folder / name, data)
+    env = {**os.environ, **(environment or {}), "NINJA_STATUS": "[%f/%t] "}
+    failures: list[str] = []
+    with subprocess.Popen(
+        [ninja, f"-j{jobs}"], cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as child:
+        for raw_line in child.stdout or ():
+            line = process.decode(raw_line).rstrip()
+            process.say(line)
+            if line.startswith(("FAILED:", "ninja: error", "ninja: fatal")) or "error:" in line:
+                failures.append(line)
     if child.returncode:
         raise BuildError("\n".join([f"Compiling failed in {folder}; the full output is above.", *failures[:6]]))
     process.say(f"{folder.name}: up to date after {time.monotonic() - started:.0f} s with {jobs} jobs")

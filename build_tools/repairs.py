@@ -1,17 +1,16 @@
-"""The build step between compiler and assembler, for targets with a hardware fault that a compiler may not know."""
+"""The build step between compiler and assembler, for targets with a hardware fault that a compiler may not know.
+
+It starts anew for each code object, so it imports little. targets.py says which target needs which repair.
+"""
 
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from build_tools import ROOT, BuildError, packed_fp32
-from build_tools.targets import AMD_FAMILIES
 from build_tools.vopd import repair as dual_issue
 
-REPAIRS: dict[str, Callable[[str], str]] = {
-    **dict.fromkeys(AMD_FAMILIES["rdna3"], dual_issue.repair),
-    "gfx950": packed_fp32.repair,
-}
+REPAIRS: dict[str, Callable[[str], str]] = {"dual_issue": dual_issue.repair, "packed_fp32": packed_fp32.repair}
 
 
 def source_files() -> list[Path]:
@@ -20,9 +19,9 @@ def source_files() -> list[Path]:
     return [folder / "repairs.py", folder / "packed_fp32.py", *sorted(folder.glob("vopd/*.py"))]
 
 
-def main(target: str, source: str, output: str) -> None:
+def main(name: str, source: str, output: str) -> None:
     try:
-        repaired = REPAIRS[target](Path(source).read_text(encoding="utf-8", errors="surrogateescape"))
+        repaired = REPAIRS[name](Path(source).read_text(encoding="utf-8", errors="surrogateescape"))
     except BuildError as error:
         sys.exit(f"{source}: error: {error}")
     Path(output).write_text(repaired, encoding="utf-8", errors="surrogateescape")

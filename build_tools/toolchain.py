@@ -13,6 +13,7 @@ from build_tools.ninja_file import Tool
 from build_tools.process import EXE
 
 PINNED_ZIG = "0.17.1"  # Also in pyproject.toml.
+_PINNED_NAME = f"the pinned ziglang {PINNED_ZIG}"
 COMPILER_VARIABLE = "FLASH_ATTN_ROCM_COMPILER"
 
 
@@ -28,6 +29,10 @@ class Llvm:
 
     def __str__(self) -> str:
         return f"{self.clang.version} ({self.name})"
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.name == _PINNED_NAME
 
 
 def warnings_are_errors() -> bool:
@@ -99,9 +104,9 @@ def _candidates(rejected: list[str]) -> Iterator[tuple[Path, str]]:
         return
     zig = None if request.lower() == "rocm" else _installed_zig()
     if zig and zig[1] == PINNED_ZIG:
-        yield zig[0], f"the pinned ziglang {PINNED_ZIG}"
+        yield zig[0], _PINNED_NAME
     elif request.lower() != "rocm":
-        rejected.append(f"the pinned ziglang {PINNED_ZIG}: not installed")
+        rejected.append(f"{_PINNED_NAME}: not installed")
     if request.lower() != "pinned":
         yield from ((clang, str(clang)) for clang in _other_clangs())
         if zig and zig[1] != PINNED_ZIG:

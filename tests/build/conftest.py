@@ -6,12 +6,30 @@ import wine
 from fakes import FakeMachine, clean_environment
 from support.ci import IN_CI
 
-from build_tools import detection, rocm
+from build_tools import cache, detection, kernels, rocm
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("wine") and sys.platform == "linux" and (reason := wine.what_is_missing()):
         (pytest.fail if IN_CI else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def llvm():
+    pytest.importorskip("ziglang")
+    return kernels.choose_amd_compiler(["gfx1100"]).llvm
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """For a test that looks at what was compiled. The others share the user's cache, which changes only their time."""
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def no_cache(monkeypatch):
+    monkeypatch.setenv(cache.VARIABLE, "off")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Real ninja and compiler on a tiny kernel, in folders with awkward names."""
+"""Real ninja and compiler on a tiny kernel, in folders with awkward names, and without the cache."""
 
 import dataclasses
 import re
@@ -6,43 +6,12 @@ import subprocess
 
 import pytest
 from fakes import AWKWARD_NAME
+from tiny_project import Project
 
 from build_tools import BuildError, kernels, ninja_file, package, resources, toolchain
 from build_tools.ninja_file import Step, Tool
 
-KERNEL = """#include "value.h"
-#define KERNEL extern "C" __attribute__((global)) void
-KERNEL lean(int *out) { *out = FAR_HEAD_SIZE + VALUE; }
-KERNEL hungry(int *out) {
-  volatile int table[300];
-  table[out[1]] = 1;
-  *out = table[out[2]];
-}
-"""
-
-
-@pytest.fixture(scope="module")
-def llvm():
-    pytest.importorskip("ziglang")
-    return kernels.choose_amd_compiler(["gfx1100"]).llvm
-
-
-class Project:
-    def __init__(self, root, llvm):
-        self.sources, self.folder, self.llvm = root / "kernels", root / "build", llvm
-        (self.sources / "matrix").mkdir(parents=True)
-        (self.sources / "matrix/forward.hip").write_text(KERNEL)
-        self.set_value(1)
-
-    def set_value(self, value):
-        (self.sources / "value.h").write_text(f"#define VALUE {value}\n")
-
-    def build(self, target="gfx1100"):
-        subset = {"sources": ["forward", "forward_t1"], "dtypes": ["fp16"], "sizes": [32, 64]}
-        return kernels.build_code_objects([target], self.folder, **subset, kernels=self.sources, llvm=self.llvm)
-
-    def build_time(self):
-        return self.build()[0].path.stat().st_mtime_ns
+pytestmark = pytest.mark.usefixtures("no_cache")
 
 
 @pytest.fixture
@@ -51,7 +20,7 @@ def project(tmp_path, llvm):
 
 
 def test_names_and_progress(project, capsys):
-    names = [item.name for item in project.build()]
+    names = [item.name for item in project.build(sizes=[32, 64])]
     stems = ("forward_fp16_d32", "forward_fp16_d64", "forward_t1_fp16_d64")
     assert names == [f"gfx1100/{stem}.hsaco" for stem in stems]
     assert re.search(r"\[\d+/\d+\] gfx1100/forward_fp16_d64.s", capsys.readouterr().out)

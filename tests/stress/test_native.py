@@ -43,7 +43,8 @@ def program():
     objects = [step.output for step in steps]
     # It exports the mock's functions. Newer kernels may load a position-independent program into ASan's heap.
     link = [*SANITIZERS, "-rdynamic", "-no-pie", *objects, "-lm", "-ldl", "-lpthread", "-o", "stress"]
-    ninja_file.build([*steps, Step(gcc, link, objects, "stress")], folder)
+    with ninja_file.exclusive(folder):
+        ninja_file.run([*steps, Step(gcc, link, objects, "stress")], folder)
     return folder / "stress"
 
 
