@@ -184,6 +184,8 @@ def build_code_objects(
         for source, dtype, size in manifest.code_objects(target)
         if source in sources and dtype in dtypes and (not sizes or size in sizes)
     ]
+    if not objects:  # Do not wait for the folder.
+        return []
     strict = toolchain.warnings_are_errors()
     compiles, assembles, copies = {}, [], []
     for item in objects:

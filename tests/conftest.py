@@ -1,12 +1,10 @@
 import os
-import re
 import sys
 
 import pytest
 
 # torch.compile imports it late, which fails on Python 3.11 once any library has looked for pip.
 import setuptools  # noqa: F401
-from support.ci import IN_CI
 
 # Parallel workers share the cores, where OpenMP's threads would spin in each other's way.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -15,16 +13,26 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 os.environ["FLASH_ATTN_ROCM_TUNING"] = "off"  # The tests expect the default kernels, whatever this user has tuned.
 
 
+def pytest_addoption(pluginmanager):
+    pluginmanager.import_plugin("support.left_out")
+
+
 def pytest_configure(config):
     # xdist would start with the files that have most tests, and end with the installs on one worker.
     config.option.loadscopereorder = False
 
 
-# Outside CI these run only when -m matches the pattern. Each marker has its pattern, and the reason for a skip.
-ON_REQUEST = {
-    "install": ("install|wine", "real installations take minutes; run pytest -m install"),
-    "slow": ("slow", "slow; run pytest -m slow, or set CI=true"),
-}
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup` a worker takes a whole file, or of the longest file all that one target runs."""
+    if config.getoption("loadgroup", False):
+        for item in items:
+            site = (
+                item.path.name == "test_simulator.py" and hasattr(item, "callspec") and item.callspec.params.get("site")
+            )
+            item.add_marker(
+                pytest.mark.xdist_group(site.target if site else f"{item.path.parent.name}-{item.path.stem}")
+            )
 
 
 def pytest_runtest_teardown():
@@ -33,11 +41,3 @@ def pytest_runtest_teardown():
     has_gpu = torch and torch.cuda.is_initialized() and torch.cuda.is_available()  # A test may still be hiding it.
     if has_gpu and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
-
-
-def pytest_runtest_setup(item):
-    if IN_CI:
-        return
-    for marker, (pattern, reason) in ON_REQUEST.items():
-        if item.get_closest_marker(marker) and not re.search(pattern, item.config.option.markexpr):
-            pytest.skip(reason)

@@ -30,24 +30,14 @@ def clean_environment(**extra):
     return {name: value for name, value in os.environ.items() if not _SETTINGS.fullmatch(name)} | extra
 
 
-def _narrow(source, builds):
-    """Gives each family of a copy of the source these builds, an expression of `family`."""
-    with (source / "flash_attn_rocm" / "_manifest.py").open("a", encoding="utf-8") as file:
-        file.write(f"for family in FAMILIES.values():\n    builds = {builds}\n")
-        file.write("    family.builds.clear()\n    family.builds.update(builds)\n")
-
-
 def copy_source(destination):
-    """What a fresh clone holds of the product, but with only each kernel's first head size, to save compiling."""
+    """What a fresh clone holds of the product."""
     built = shutil.ignore_patterns("__pycache__", "code_objects", "build_info.json", "*.so", "*.pyd")
     for name in ("build_tools", "csrc", "flash_attn_rocm", "kernels"):
         shutil.copytree(ROOT / name, destination / name, ignore=built)
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE", "README.md"):
         if (ROOT / name).exists():
             shutil.copy(ROOT / name, destination)
-    _narrow(
-        destination, "{source._replace(head_sizes=source.head_sizes[:1]): x for source, x in family.builds.items()}"
-    )
     return destination
 
 
@@ -111,16 +101,27 @@ def hollow_out(source, names):
         )
 
 
-def build_only(source, names):
-    """Makes a copy of the source build no other kernels. Under Wine, even an empty one takes seconds."""
-    _narrow(source, f"{{source: x for source, x in family.builds.items() if source.name in {list(names)}}}")
+def _extend(path, code):
+    with path.open("a", encoding="utf-8") as file:
+        file.write(code)
+
+
+def build_only(source, names=tuple(manifest.SOURCES)):
+    """Makes a copy of the source build only these kernels, each at its first head size."""
+    _extend(
+        source / "flash_attn_rocm" / "_manifest.py",
+        f"""
+for _family in FAMILIES.values():
+    _kept = [(x._replace(head_sizes=x.head_sizes[:1]), y) for x, y in _family.builds.items() if x.name in {list(names)}]
+    _family.builds.clear()
+    _family.builds.update(_kept)
+""",
+    )
+    return source
 
 
 def unoptimised(source):
-    """Makes a copy of the source build its module several times faster, for tests that are about the installer."""
-    host = source / "build_tools" / "host.py"
+    """Makes a copy of the source build its module several times faster, where no cache can have it."""
     # Without optimisation, zig would add its sanitizer.
-    text, count = re.subn('"-std=c11", "-O3"', '"-std=c11", "-O0", "-fno-sanitize=undefined"', host.read_text("utf-8"))
-    assert count == 1, "HOST_FLAGS has changed, and this must follow"
-    host.write_text(text, "utf-8")
+    _extend(source / "build_tools" / "host.py", 'HOST_FLAGS += ("-O0", "-fno-sanitize=undefined")\n')
     return source

@@ -15,16 +15,16 @@ import pytest
 import torch
 from fakes import (
     AWKWARD_NAME,
+    build_only,
     clean_environment,
     copy_source,
     hollow_out,
     linux_only,
     printing,
-    unoptimised,
     write_program,
 )
 
-from build_tools import toolchain
+from build_tools import cache, toolchain
 from build_tools.from_package import manifest
 
 pytestmark = [pytest.mark.install, linux_only]
@@ -36,7 +36,7 @@ UNUSED_IN_ZIG = re.compile(r"ziglang/lib/(libcxx|libtsan|libc/(include/)?[^/]*(b
 
 
 def run(*command, cwd, **variables):
-    env = clean_environment(**variables)
+    env = clean_environment(**{cache.VARIABLE: str(cache.folder() or "off")} | variables)
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
@@ -60,7 +60,7 @@ def wheelhouse(tmp_path_factory):
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    source = copy_source(folder / "source")
+    source = build_only(copy_source(folder / "source"))
     hollow_out(source, set(manifest.SOURCES) - {"wide", "append"})
     run(sys.executable, "-m", "build_tools.release", "--archs=gfx1201", f"--output={folder}", cwd=source)
     return folder
@@ -148,7 +148,7 @@ def test_sdist_sees_the_pip_sdk_through_isolation(user, release):
 
 
 def test_rebuild_command_gets_past_pips_wheel_cache(user):
-    source = unoptimised(copy_source(user.home / "repository"))
+    source = copy_source(user.home / "repository")
     git = ("git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.org")
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Test"]):
         user.run(*git, *arguments)
@@ -162,7 +162,7 @@ def test_rebuild_command_gets_past_pips_wheel_cache(user):
 def test_uv_installs_and_rebuilds_without_stale_files(user):
     uv = Path(importlib.import_module("uv").find_uv_bin())
     user.variables["PATH"] = f"{uv.parent}:{clean_environment()['PATH']}"
-    source = unoptimised(copy_source(user.home / "checkout"))
+    source = copy_source(user.home / "checkout")
     user.run(uv, "pip", "install", "--python", user.python, source)
     assert user.check()["targets"] == []
     code = "import flash_attn_rocm; print(flash_attn_rocm.__file__)"

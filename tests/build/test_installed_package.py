@@ -113,11 +113,17 @@ def installed_build_info(site, record=b'{"targets": ["gfx1100"]}', origin=None, 
     return module
 
 
-@pytest.mark.parametrize("record", [b"", b"\xff\x00", b"[1]", b'{"targets": 3, "reasons": 5}'])
-def test_damaged_record_falls_back_on_the_files(tmp_path, record):
+@pytest.mark.parametrize(
+    ("record", "description"),
+    [
+        *((record, "build_info.json, is missing or damaged.") for record in (b"", b"\xff\x00", b"[1]")),
+        (b'{"targets": 3, "reasons": 5}', "This installation was built for the CPU, gfx1151."),
+    ],
+)
+def test_damaged_record_falls_back_on_the_files(tmp_path, record, description):
     info = installed_build_info(tmp_path, record)
     assert info.built_targets() == ["gfx1151"]
-    assert "missing or damaged" in info.describe() or "gfx1151" in info.describe()
+    assert info.describe().endswith(description)
 
 
 @linux_only

@@ -1,6 +1,7 @@
 """The Windows install, under Wine. CPython, pip, ninja, the pinned compiler and torch are the real Windows builds."""
 
 import json
+import re
 import shutil
 import sys
 import zipfile
@@ -22,6 +23,7 @@ from fakes import (
 from support.c_api_cases import DEFAULT_TILING_SOURCES
 
 from build_tools import kernels, process, seal, windows_imports
+from build_tools.from_package import manifest
 
 pytestmark = [pytest.mark.wine, pytest.mark.install, linux_only]
 
@@ -89,13 +91,21 @@ def test_pip_install_finds_the_card_and_uses_the_pinned_compiler(installed):
 
 def test_windows_builds_the_same_machine_code_as_linux(windows, installed, tmp_path):
     sources = windows.home / "flash attn" / "kernels"
-    items = kernels.build_code_objects(
-        ["gfx1100"], tmp_path, sources=DEFAULT_TILING_SOURCES, dtypes=["bf16"], kernels=sources
-    )
+    items = []
+    for name in DEFAULT_TILING_SOURCES:
+        subset = {"sources": [name], "dtypes": ["bf16"], "sizes": manifest.SOURCES[name].head_sizes[:1]}
+        items += kernels.build_code_objects(["gfx1100"], tmp_path, **subset, kernels=sources)
     assert {"forward", "backward", "wide"} < {item.source for item in items}
     for item in items:
         expected = seal.sealed(item.path.read_bytes(), seal.sources_digest(sources))
         assert (installed / "code_objects" / item.name).read_bytes() == expected
+
+
+def test_another_copy_of_the_source_builds_from_the_users_cache(windows, installed):
+    source = build_only(copy_source(windows.home / "again"), DEFAULT_TILING_SOURCES)
+    output = windows.run(windows.python, "-s", "-m", "pip", "wheel", "-v", ".", cwd=source)
+    assert re.search(r"kernels: (\d+) of \1 from the cache in C:\\users\\.*\\flash_attn_rocm\\compiled", output)
+    assert not re.search(r"\] gfx\d+/", output)
 
 
 def test_attention_is_right_through_windows_torch(launch_report):

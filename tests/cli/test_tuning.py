@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.child_pytest import Child
 from support.common import needs_gpu
 
 from flash_attn_rocm.__main__ import main
@@ -14,6 +15,7 @@ from flash_attn_rocm._cli.tune.contest import SDPA, decide, workload_for
 from flash_attn_rocm._selection import classes, store
 
 RX_7900_XTX = 48  # Multiprocessors.
+ON_ROCM = Child(Path(__file__).parents[1] / "fake_rocm" / "tuning_on_rocm.py")
 
 
 def class_of(batch, queries, keys, heads, size, key_heads=None, mask=None, causal=False, training=False, **more):
@@ -108,17 +110,9 @@ def test_without_a_gpu(monkeypatch, arguments):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the lane simulator needs Linux")
 @pytest.mark.slow
-def test_tuning_on_rocm(tmp_path):
-    """The fakes cannot be undone, so these tests get a process of their own."""
-    options = [
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        f"--basetemp={tmp_path}",
-        Path(__file__).parents[1] / "fake_rocm/tuning_on_rocm.py",
-    ]
-    result = subprocess.run([sys.executable, "-m", "pytest", *options], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
+@pytest.mark.parametrize("name", ON_ROCM.names)
+def test_tuning_on_rocm(tmp_path_factory, name):
+    ON_ROCM.check(name, tmp_path_factory)
 
 
 @needs_gpu

@@ -11,7 +11,8 @@ from comfyui import real_server
 from flash_attn_rocm.integrations.comfyui import installer
 
 pytestmark = pytest.mark.skipif(
-    not os.environ.get(real_server.FOLDER_VARIABLE), reason=f"{real_server.FOLDER_VARIABLE} names no ComfyUI folder"
+    not os.environ.get(real_server.FOLDER_VARIABLE),
+    reason=f"needs ComfyUI; set {real_server.FOLDER_VARIABLE} to its folder",
 )
 STEPS = 2
 ATTENTION_CALLS = {"sd15": 10, "flux": 2, "wan": 2, "qwen_image": 1}  # In one pass through each tiny model.

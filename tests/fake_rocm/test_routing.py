@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.child_pytest import Child
 from support.common import on_each_device
 
 from flash_attn_rocm import is_available
+
+ON_ROCM = Child(Path(__file__).with_name("routing_on_rocm.py"))
 
 
 @on_each_device
@@ -29,7 +32,6 @@ def test_a_cpu_whose_kernels_cannot_run_is_not():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the lane simulator needs Linux")
 @pytest.mark.slow
-def test_routing_on_rocm(tmp_path):
-    arguments = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", Path(__file__).parent / "routing_on_rocm.py"]
-    done = subprocess.run([sys.executable, "-m", "pytest", *arguments], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
+@pytest.mark.parametrize("name", ON_ROCM.names)
+def test_routing_on_rocm(tmp_path_factory, name):
+    ON_ROCM.check(name, tmp_path_factory)

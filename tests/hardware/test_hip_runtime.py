@@ -55,7 +55,7 @@ TINY = {
 }
 BLOCKING_SYNC = 4  # hipDeviceScheduleBlockingSync
 
-pytestmark = pytest.mark.skipif(not LIBRARY, reason="FLASH_ATTN_ROCM_TEST_HIP_LIBRARY names no HIP library")
+pytestmark = pytest.mark.skipif(not LIBRARY, reason="needs HIP; set FLASH_ATTN_ROCM_TEST_HIP_LIBRARY to its library")
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ if sys.platform != "linux":
 
 from simulator.on_nvidia import TorchMemory, open_hopper
 
-pytestmark = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
+pytestmark = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU; on one, run pytest -k hopper")
 
 _SHAPES = (
     Case("single-steps", 900, 50, heads=3),

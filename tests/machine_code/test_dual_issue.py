@@ -14,11 +14,10 @@ from build_tools import BuildError
 from build_tools.kernels import build_code_objects, choose_amd_compiler
 from build_tools.machine_code import read_kernels
 from build_tools.resources import elf_sections
-from build_tools.targets import AMD_TARGETS
+from build_tools.targets import AMD_TARGETS, STREAMS
 from build_tools.vopd.repair import repair
 
 GFX11 = [target for target in AMD_TARGETS if target.startswith("gfx11")]
-SAME_AS_GFX1150 = ("gfx1152", "gfx1153")
 SAMPLE = {"sources": ["forward"], "dtypes": ["fp16"], "sizes": [32]}
 MOST_GROWTH = 0.04
 
@@ -26,7 +25,7 @@ MOST_GROWTH = 0.04
 @functools.cache
 def code_objects(target):
     """A whole target takes minutes. CI reads each distinct instruction stream, and a plain run a sample of each."""
-    return build_code_objects([target], **({} if LONG or (IN_CI and target not in SAME_AS_GFX1150) else SAMPLE))
+    return build_code_objects([target], **({} if LONG or (IN_CI and target in STREAMS) else SAMPLE))
 
 
 def machine_code(path):
@@ -51,12 +50,6 @@ def test_no_code_object_holds_a_forbidden_pair(target):
         assert sum(map(gfx11_code.is_forbidden, pairs)) == 0, item.name
         count += len(pairs)
     assert count > 100
-
-
-@pytest.mark.parametrize("target", SAME_AS_GFX1150)
-def test_the_targets_that_ci_only_samples_have_gfx1150s_code(target):
-    originals = {item.path.name: machine_code(item.path) for item in code_objects("gfx1150")}
-    assert all(machine_code(item.path) == originals[item.path.name] for item in code_objects(target))
 
 
 @pytest.mark.parametrize("target", GFX11)

@@ -6,28 +6,25 @@ import subprocess
 
 import compiler_faults
 import pytest
-from support.c_api_cases import DEFAULT_TILING_SOURCES
+import spills
 from support.cases import PADDED_HEAD_SIZES
 from support.ci import IN_CI, LONG
 from support.common import c_compiler
 
 from build_tools import ROOT, report, seal, twins
+from build_tools.from_package import manifest
 from build_tools.hot_loop import hot_loop
 from build_tools.kernels import build_code_objects
 from build_tools.machine_code import read_kernels
+from build_tools.resources import read_resources
+from build_tools.targets import STREAMS, family_of
 from flash_attn_rocm._manifest import SOURCES
 
-# A whole target takes over a minute, so most are sampled. CI reads all that the limits name on one target per family.
-UP_TO_128 = (32, 40, 48, 64, 80, 96, 128)
-HEAD_SIZES = dict.fromkeys(("gfx1030", "gfx1100", "gfx1201"), UP_TO_128 if IN_CI else (128,)) | {"gfx942": (128,)}
-# Only a long run reads their alternative tilings.
-FURTHER_TARGETS = ("gfx1010", "gfx1151", "gfx900", "gfx906", "gfx90a", "gfx950")
-if IN_CI:
-    HEAD_SIZES["gfx1100"] = None
-    HEAD_SIZES |= dict.fromkeys(FURTHER_TARGETS, (128,))
+# A whole target takes minutes, so a plain run reads samples. CI reads one target of each instruction stream, whole.
+TARGETS = STREAMS if IN_CI or LONG else ("gfx1030", "gfx1100", "gfx1102", "gfx1201", "gfx942")
 QUICK_SOURCES = ("forward", "backward", "vector", "vector_t1", "vector_backward")
-KINDS = {} if IN_CI else {"sources": QUICK_SOURCES, "dtypes": ["fp16"]}
-SMALL_REGISTER_FILE = 1024  # VGPRs per lane in one SIMD of gfx1102, allocated 16 at a time.
+SUBSET = {} if IN_CI or LONG else {"sources": QUICK_SOURCES, "dtypes": ["fp16"], "sizes": [128]}
+SMALL_REGISTER_FILE = 1024  # VGPRs per lane in one SIMD of gfx1102, allocated 16 at a time. No Radeon has fewer.
 SIMDS_PER_WORKGROUP = 4
 
 
@@ -52,17 +49,16 @@ def host_argument_bytes(tmp_path_factory):
 
 @functools.cache
 def code_objects(target):
-    kinds = {"sources": DEFAULT_TILING_SOURCES} if target in FURTHER_TARGETS and not LONG else KINDS
-    return build_code_objects([target], sizes=HEAD_SIZES[target], **kinds)
+    return build_code_objects([target], **SUBSET)
 
 
-@pytest.mark.parametrize("target", HEAD_SIZES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_no_known_fault_of_the_compiler_shows(target):
     for item in code_objects(target):
         assert not compiler_faults.find(item.assembly.read_text(), target), item.name
 
 
-@pytest.mark.parametrize("target", HEAD_SIZES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_resources(target, host_argument_bytes):
     found = [(item, kernel) for item in code_objects(target) for kernel in read_kernels(item)]
     assert len(found) >= 9
@@ -70,13 +66,27 @@ def test_resources(target, host_argument_bytes):
         source = SOURCES[item.source].stem
         assert kernel.argument_bytes == host_argument_bytes[source.removeprefix("vector_")], kernel
         assert kernel.lds_bytes <= 64 * 1024, kernel
-        assert kernel.scratch_bytes == 0 or item.head_size > 128, kernel
         if kernel.wave_size == 32:
             assert kernel.vgprs <= 240 or item.head_size > 128, kernel
             waves_per_simd = SMALL_REGISTER_FILE // (-(-kernel.vgprs // 16) * 16)
             assert kernel.threads <= SIMDS_PER_WORKGROUP * waves_per_simd * kernel.wave_size, kernel
         if source in ("forward", "wide", "backward") and not re.search("merge|deltas", kernel.name):
             assert kernel.hot_loop["matrix"] > 0, kernel
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_kernel_spills_more_than_its_ceiling(target):
+    """spills.py says how to change a ceiling."""
+    ceilings = spills.ceilings()
+    used = {name: each["scratch_bytes"] for item in code_objects(target) for name, each in read_resources(item).items()}
+    assert len(used) >= 9
+    assert {name: size for name, size in used.items() if size > ceilings.get((family_of(target), name), 0)} == {}
+
+
+def test_every_ceiling_is_of_a_kernel_above_head_size_128():
+    for family, name in spills.ceilings():
+        built = manifest.code_objects(manifest.FAMILIES[family].targets[0])
+        assert any(name in manifest.kernels(*each) for each in built if each[2] > 128), name
 
 
 def test_the_cases_reach_every_head_size():

@@ -9,7 +9,7 @@ import torch
 from support import c_api, c_api_cases, rules
 from support.c_api_cases import NAMED, Gradients
 from support.cases import Case
-from support.ci import LONG
+from support.ci import IN_CI, LONG
 from support.common import kernels_run
 from support.gradient_properties import PROPERTIES
 from support.hip_runtime import Mirror
@@ -269,7 +269,7 @@ def guarded_passes(device, memory):
 @pytest.mark.parametrize(
     ("site", "source"),
     [
-        *((site, source) for site in (sites.SMALLEST if LONG else ONE_PER_FAMILY) for source in site.sources),
+        *((site, source) for site in (sites.SMALLEST if IN_CI or LONG else ONE_PER_FAMILY) for source in site.sources),
         *((site, "append") for site in ONE_PER_FAMILY),
         (next(site for site in sites.MATRIX if "wide" in site.sources), "wide"),
     ],

@@ -1,4 +1,8 @@
-"""Builds the stand-in HIP libraries and the code objects that they load, cached by content under build/."""
+"""Builds the stand-in HIP libraries and the code objects that they load.
+
+The launcher reads them from a folder under build/, named after the state of all sources. That is filled from the user's
+cache, whose keys cover only what each file includes.
+"""
 
 import ctypes
 import fcntl
@@ -14,13 +18,14 @@ from pathlib import Path
 
 from support import c_api
 
-from build_tools import ROOT, host, seal, toolchain
+from build_tools import ROOT, cache, host, jobs, seal, toolchain
 from build_tools.kernels import definitions
+from build_tools.ninja_file import Step, Tool
 from flash_attn_rocm._manifest import SOURCES
 
 HERE = Path(__file__).resolve().parent
 KERNELS = ROOT / "kernels"
-CACHE = ROOT / "build" / "simulator"
+FOLDERS = ROOT / "build" / "simulator"
 
 # workgroup.c walks the frames.
 _HOST = ("-fPIC", "-g0", "-fno-omit-frame-pointer", "-fno-stack-protector", "-fno-strict-aliasing")
@@ -29,9 +34,7 @@ _CHECKS = "-fsanitize=kernel-address,bounds,signed-integer-overflow,integer-divi
 _CLANG_HOOKS = ("instrumentation-with-call-threshold=0", "stack=0", "globals=0", "kernel-mem-intrinsic-prefix")
 
 
-@functools.cache
-def _version(*compiler):
-    return subprocess.run([*compiler, "--version"], capture_output=True, text=True, check=False).stdout
+_version = functools.cache(toolchain.version_of)
 
 
 @functools.cache
@@ -54,26 +57,51 @@ def _kernel_compiler():
 @functools.cache
 def _folder(compiler, *sources):
     digest = hashlib.sha256(f"{compiler} {_version(*compiler)}".encode())
+    digest.update((ROOT / "flash_attn_rocm" / "_manifest.py").read_bytes())
     for root in (HERE, *sources):
         for path in sorted(root.rglob("*")):
             if path.suffix in (".c", ".h", ".hip") or path == HERE / "build.py":
                 digest.update(bytes(path.relative_to(root)) + path.read_bytes())
-    return CACHE / digest.hexdigest()[:16]
+    return FOLDERS / digest.hexdigest()[:16]
 
 
-def _make(output, commands, finish=bytes):
-    """Run `commands(temporary output)` unless `output` exists. Other test processes may want the same file."""
+def _job(name, compiler, arguments, link):
+    def step(command, words, output):
+        return Step(Tool(command, _version(*command)), [*map(str, words), "-o", output], [], output)
+
+    steps = [step(compiler, arguments, f"{name}.o")]
+    steps += [step(_host_compiler(), [steps[0].output, *link], f"{name}.linked")] if link else []
+    return jobs.Job(
+        steps, [steps[-1].output], [*(str(word) for word in arguments if word not in ("-c", "-cubin")), "-E"]
+    )
+
+
+def _contents(job, folder):
+    # A run under an emulator or a sanitizer preloads libraries that are not meant for the compiler.
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    key = jobs.key_of(job, folder, environment)
+    if key and (contents := cache.load(key)):
+        return contents
+    for step in job.steps:
+        command = [*step.tool.command, *step.arguments]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, f"{' '.join(command)}\n{done.stdout}{done.stderr}"
+    contents = (folder / job.outputs[0]).read_bytes()
+    if key and key == jobs.key_of(job, folder, environment):  # Nothing was edited meanwhile.
+        cache.store(key, contents)
+        cache.trim()
+    return contents
+
+
+def _make(output, compiler, arguments, link=(), finish=bytes):
+    """Make `output` unless it exists. Other test processes may want the same file."""
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not output.exists():
-            unfinished = output.with_suffix(".tmp")
-            # A run under an emulator or a sanitizer preloads libraries that are not meant for the compiler.
-            environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-            for command in commands(unfinished):
-                done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-                assert done.returncode == 0, f"{' '.join(map(str, command))}\n{done.stdout}{done.stderr}"
-            unfinished.write_bytes(finish(unfinished.read_bytes()))
+            job = _job(output.stem, compiler, arguments, link)
+            unfinished = output.parent / job.outputs[0]
+            unfinished.write_bytes(finish(_contents(job, output.parent)))
             unfinished.rename(output)
     return output
 
@@ -84,7 +112,7 @@ def _hip_library(name, *sources):
     flags = [*_HOST, "-O2", f"-I{KERNELS}", "-shared", f"-Wl,-soname,{name},-Bsymbolic"]
     flags += ["-Wall", "-Wextra", *["-Werror"] * toolchain.warnings_are_errors()]
     arguments = [*flags, *(word for source in sources for word in ("-x", "c", HERE / source)), "-lm", "-ldl"]
-    return _make(_folder(compiler, KERNELS) / name, lambda output: [[*compiler, *arguments, "-o", output]])
+    return _make(_folder(compiler, KERNELS) / name, compiler, arguments)
 
 
 @functools.cache
@@ -101,26 +129,22 @@ def hip_on_cuda():
 def slow_core():
     """Return the C API with slow_families.c and counted_heap.c in it."""
     compiler, csrc = _host_compiler(), ROOT / "csrc"
-    sources = [path for part in ("api", "base", "plan", "hopper", "runtime") for path in csrc.glob(f"{part}/*.c")]
+    sources = sorted(path for part in ("api", "base", "plan", "hopper", "runtime") for path in csrc.glob(f"{part}/*.c"))
     sources = [path for path in sources if path not in (csrc / "plan/family.c", csrc / "runtime/os_windows.c")]
     sources += [HERE / "slow_families.c", HERE / "counted_heap.c"]
     flags = [*_HOST, "-shared", "-Wl,-Bsymbolic", *host.include_flags()]
     flags += [f"-D{name}=counted_{name}" for name in ("malloc", "calloc", "free")]
-    command = [*compiler, *flags, *(word for source in sources for word in ("-x", "c", source)), "-lm", "-ldl"]
-    library = _make(
-        _folder(compiler, KERNELS, csrc, ROOT / "build" / "tables") / "slow_core.so",
-        lambda output: [[*command, "-o", output]],
-    )
-    return ctypes.CDLL(str(library))
+    arguments = [*flags, *(word for source in sources for word in ("-x", "c", source)), "-lm", "-ldl"]
+    return ctypes.CDLL(str(_make(_folder(compiler, KERNELS, csrc) / "slow_core.so", compiler, arguments)))
 
 
 class Host:
     """Builds for the lane simulator."""
 
     def __init__(self):
-        self.compiler, self.library = _kernel_compiler(), simulated_hip()
+        self.compiler, self.link = _kernel_compiler(), ("-shared", "-nostdlib", simulated_hip())
 
-    def commands(self, source, target, flags, output):
+    def arguments(self, source, target, flags):
         flags = [*flags, *_HOST, "-O0", "-fno-exceptions", "-fvisibility=hidden", "-fno-sanitize=undefined", _CHECKS]
         flags += ["-fno-asynchronous-unwind-tables", f'-DSIM_TARGET="{target}"']
         # Both compilers must be told to check an array that ends a struct, as a Vector's does.
@@ -129,22 +153,17 @@ class Host:
             flags += [word for hook in _CLANG_HOOKS for word in ("-mllvm", f"-asan-{hook}")]
         else:
             flags.append("-fsanitize=bounds-strict")
-        compiled = output.with_suffix(".o")
-        return [
-            [*self.compiler, *flags, "-include", HERE / "on_host.h", "-x", "c++", "-c", source, "-o", compiled],
-            [*_host_compiler(), "-shared", "-nostdlib", compiled, self.library, "-o", output],
-        ]
+        return [*flags, "-include", HERE / "on_host.h", "-x", "c++", "-c", source]
 
 
 class Nvidia:
     """Builds for an NVIDIA GPU such as sm_90."""
 
     def __init__(self, architecture):
-        self.compiler = (str(toolchain.find_nvcc()), f"-arch={architecture}")
+        self.compiler, self.link = (str(toolchain.find_nvcc()), f"-arch={architecture}"), ()
 
-    def commands(self, source, _target, flags, output):
-        flags = [*flags, "-cubin", "-lineinfo", "-include", HERE / "on_nvidia.h"]
-        return [[*self.compiler, *flags, "-x", "cu", source, "-o", output]]
+    def arguments(self, source, _target, flags):
+        return [*flags, "-cubin", "-lineinfo", "-include", HERE / "on_nvidia.h", "-x", "cu", source]
 
 
 def code_object(machine, target, source, dtype="fp16", size=0, kernels=KERNELS):
@@ -154,8 +173,8 @@ def code_object(machine, target, source, dtype="fp16", size=0, kernels=KERNELS):
     flags += definitions(target, "append" if is_probes else source, dtype, int(size))
     path = HERE / "probes.hip" if is_probes else kernels / SOURCES[source].file
     output = _folder(machine.compiler, kernels) / target / f"{source}_{dtype}_d{size}.hsaco"
-    commands = functools.partial(machine.commands, path, target, flags)
-    return _make(output, commands, lambda image: seal.sealed(image, seal.ANY_SOURCES))
+    arguments = machine.arguments(path, target, flags)
+    return _make(output, machine.compiler, arguments, machine.link, lambda image: seal.sealed(image, seal.ANY_SOURCES))
 
 
 def changed_kernels(folder, file, before, old, new):

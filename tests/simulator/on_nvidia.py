@@ -20,7 +20,7 @@ TARGETS = {"fp16": ("gfx1030", "gfx1100", "gfx1201"), "bf16": ("gfx1030", "gfx11
 
 needed = pytest.mark.skipif(
     not (torch.version.cuda and torch.cuda.is_available() and toolchain.find_nvcc()),
-    reason="needs an NVIDIA GPU and nvcc",
+    reason="needs an NVIDIA GPU and nvcc; with both, run pytest tests/hardware",
 )
 
 

@@ -16,7 +16,8 @@ from flash_attn_rocm import _manifest as manifest
 
 pytestmark = [
     pytest.mark.skipif(
-        not (effort.IN_CI or effort.LONG), reason="the build is slow; set CI=true or FLASH_ATTN_ROCM_TEST_EFFORT"
+        not (effort.IN_CI or effort.LONG),
+        reason="the sanitized build is slow; set CI=true or FLASH_ATTN_ROCM_TEST_EFFORT",
     ),
     pytest.mark.skipif(sys.platform != "linux", reason="the program needs Linux"),
     pytest.mark.skipif(not effort.IN_CI and not shutil.which("g++"), reason="the sanitizers need gcc and g++"),

@@ -148,7 +148,7 @@ def test_a_nan_stays_in_its_place_on_the_cpu(back_end, data):
     is_isolated(back_end, data)
 
 
-@pytest.mark.skipif(not effort.LONG, reason="a few examples would add little to the next test")
+@pytest.mark.skipif(not effort.LONG, reason="only for a long run; set FLASH_ATTN_ROCM_TEST_EFFORT")
 @back_ends.on_each_family
 @effort.examples(6)
 @given(data=st.data())

@@ -13,7 +13,9 @@ import torch
 from flash_attn_rocm import kernel_calls
 
 IS_HOPPER = bool(torch.version.cuda) and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+needs_gpu = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason='torch sees no GPU; where it does, run pytest -k "gpu or cuda or hopper"'
+)
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
