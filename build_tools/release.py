@@ -33,7 +33,7 @@ def build_release(output: Path, platforms: list[str], archs: str) -> list[Path]:
     with tempfile.TemporaryDirectory() as folder, tarfile.open(sdist) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(folder)
-        (source,) = Path(folder).iterdir()  # One tree for all, so that the kernels are compiled once.
+        (source,) = Path(folder).iterdir()  # One tree for all: even without a cache, kernels compile once.
         wheels = [_call_backend("build_wheel", source, output, archs, f"--plat-name={name}") for name in platforms]
     for wheel in wheels:
         if wheel.stat().st_size >= WHEEL_LIMIT_BYTES:

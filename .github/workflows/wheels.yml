@@ -25,7 +25,7 @@ jobs:
   build:
     name: Build the sdist and both wheels
     runs-on: ubuntu-latest
-    timeout-minutes: 120 # Each of the 28 targets takes over three minutes of one core.
+    timeout-minutes: 120 # Each of the 16 instruction streams takes about three minutes of one core.
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -104,12 +104,12 @@ def serving(case):
 def in_turns(cases):
     """Return (site, case) pairs.
 
-    A case gets a matrix site, or two in a long run. Some also get a vector site, where they take far longer.
+    A case gets a matrix site, or two in CI and in a long run. Some also get a vector site, where they take far longer.
     """
-    pairs, every = [], 3 if LONG else 6 if IN_CI else 8
+    pairs, every = [], 3 if IN_CI or LONG else 8
     for turn, case in enumerate(cases):
         matrix, vector = serving(case)
-        chosen = [matrix[(turn + step) % len(matrix)] for step in ((0, 2) if LONG else (0,))]
+        chosen = [matrix[(turn + step) % len(matrix)] for step in ((0, 2) if IN_CI or LONG else (0,))]
         chosen += [vector[turn // every % len(vector)]] if turn % every == 0 else []
         pairs += [(site, case) for site in dict.fromkeys(chosen)]
     return pairs
