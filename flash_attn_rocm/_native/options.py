@@ -86,7 +86,9 @@ def _is_default(value: Any, default: Any) -> bool:
         return value is None and default is None
     if isinstance(default, tuple):
         return isinstance(value, (tuple, list)) and all(isinstance(x, int) and surely(x < 0) for x in value)
-    return isinstance(value, (int, float)) and surely(value == default)
+    if isinstance(default, float):  # A compiler guards on a float, and makes a symbol even of a default.
+        return isinstance(value, (int, float)) and value == 0
+    return isinstance(value, int) and surely(value == default)
 
 
 def changed(options: Options, **changes: Any) -> Options:

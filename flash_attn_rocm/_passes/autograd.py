@@ -21,11 +21,17 @@ STACKED = 1 << 8  # A flag beside those of _native/passes.py: k or v is None, as
 _TENSOR_FIELDS = tuple(i for i, name in enumerate(NAMES) if Options.__annotations__[name] == torch.Tensor | None)
 
 
-def requires_gradients(q: object, k: object, v: object, options: Options) -> bool:
-    """They need not be tensors."""
-    return bool(
-        getattr(q, "requires_grad", False) or getattr(k, "requires_grad", False) or getattr(v, "requires_grad", False)
-    )
+def requires_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
+    """Of checked arguments."""
+    return any(x is not None and x.requires_grad for x in (q, k, v))
+
+
+def plain_tensors_require_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
+    """Of unchecked ones. A subclass or a tracer's proxy must not see the question."""
+    for x in (q, k, v):  # noqa: SIM110  # `any` takes twice as long.
+        if type(x) in ops.PLAIN_TYPES and x.requires_grad:
+            return True
+    return False
 
 
 def attend(

@@ -36,7 +36,7 @@ def attend(
     try:
         if is_grad_enabled():
             flags |= RECORDING
-            if not flags & SPARE_ENTRIES and autograd.requires_gradients(q, k, v, options):
+            if not flags & SPARE_ENTRIES and autograd.plain_tensors_require_gradients(q, k, v, options):
                 return autograd.Attention.apply(q, k, v, options, choose, flags | UNCHECKED | FOR_GRADIENTS)  # type: ignore[no-any-return, no-untyped-call]
         if flags & STACKED:
             q, k, v = ops.unstack(q, k, v)

@@ -17,7 +17,7 @@ from flash_attn_rocm._passes import dropout, replay
 from flash_attn_rocm._selection.choices import choose
 from flash_attn_rocm._torch import private
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES: dict[object, str] = {
     torch.Tensor: "Tensor",
     torch.Tensor | None: "Tensor?",
@@ -47,7 +47,7 @@ def is_traced(*values: object) -> bool:
     if private.is_tracing() or private.has_function_modes():
         return True
     return any(
-        type(x) not in _PLAIN_TYPES or x.is_meta or private.has_no_memory(x)
+        type(x) not in PLAIN_TYPES or x.is_meta or private.has_no_memory(x)
         for x in values
         if isinstance(x, torch.Tensor)
     )

@@ -31,7 +31,7 @@ def _holder_of(name: str, stand_in: object) -> Any:
 
 
 def _always(answer: object) -> Callable[..., Any]:
-    return lambda *_: answer
+    return lambda *_, **__: answer
 
 
 class _Absent:

@@ -61,7 +61,7 @@ def scaled_dot_product_attention(
         if (
             type(mask) is torch.Tensor
             and torch.is_grad_enabled()
-            and autograd.requires_gradients(query, key, value, DEFAULTS)
+            and autograd.plain_tensors_require_gradients(query, key, value, DEFAULTS)
         ):
             mask = sdpa_backends.mask_to_save(mask, False) if routing.is_plain(mask) else mask
         options = Options(

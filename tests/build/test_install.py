@@ -124,7 +124,9 @@ def test_wheel_holds_what_its_platform_needs_and_no_more(release, platform, modu
         record = json.loads(archive.read("flash_attn_rocm/build_info.json"))
     assert all(name.isascii() and name.startswith("flash_attn_rocm") for name in names)
     package = release / "source" / "flash_attn_rocm"
-    sources = {path.relative_to(package).as_posix() for path in package.rglob("*") if path.is_file()}
+    sources = {
+        path.relative_to(package).as_posix() for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc"
+    }
     built = {module, "build_info.json", *(f"code_objects/{name}" for name in record["kernels"])}
     assert {name.partition("/")[2] for name in names if "dist-info" not in name} == sources | built
     assert len(record["kernels"]) == sum(map(len, manifest.FAMILIES["rdna4"].builds.values()))

@@ -240,7 +240,7 @@ def test_errors_pass_through_in_the_type_that_comfyui_retries_on(monkeypatch, er
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(routing, "flash_attn_func", fail)
+    monkeypatch.setattr("flash_attn_rocm._C.forward", fail)
     with pytest.raises(RuntimeError) as model:
         call_attention(patched_model(), never, *flat(tensors()), HEADS)
     with pytest.raises(RuntimeError, match=str(error)) as vae:
@@ -257,6 +257,7 @@ def test_cdna_may_give_up_a_call_only_to_sdpa(monkeypatch, model_default, vae_de
     def named(name):
         return types.FunctionType(sliced_attention.__code__, {}, name)
 
+    monkeypatch.setattr(routing, "attend_directly", lambda *_: None)  # As on CDNA.
     monkeypatch.setattr(routing, "attend", lambda *_, fallback_is_sdpa, **__: fallback_is_sdpa)
     assert call_attention(patched_model(), named(model_default), *flat(tensors()), HEADS) is is_sdpa
     assert patched_vae_attention(named(vae_default))(*[torch.ones(1, 8, 2, 2)] * 3) is is_sdpa

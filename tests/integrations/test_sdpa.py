@@ -272,7 +272,7 @@ def test_a_mistake_gets_pytorchs_error(change):
 
 def test_running_out_of_memory_is_not_a_reason_to_fall_back(monkeypatch):
     inputs = draw(*[(1, 2, 5, 8)] * 3)
-    monkeypatch.setattr(torch.Tensor, "new_empty", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr("flash_attn_rocm._C.forward", mock.Mock(side_effect=torch.OutOfMemoryError))
     with routed() as (_, handed_over), pytest.raises(torch.OutOfMemoryError):
         scaled_dot_product_attention(*inputs)
     assert not handed_over

@@ -36,9 +36,9 @@ def stored_as(x, order):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
-@pytest.mark.parametrize("cheap_to_copy", [0, 2**16], ids=["written", "copied"])
-def test_the_result_lies_in_memory_as_pytorchs(device, backend, dtype, order, cheap_to_copy, monkeypatch):
-    monkeypatch.setattr("flash_attn_rocm.integrations.sdpa._CHEAP_TO_COPY", cheap_to_copy)
+@pytest.mark.parametrize("is_watched", [False, True], ids=["direct", "checked"])
+def test_the_result_lies_in_memory_as_pytorchs(device, backend, dtype, order, is_watched, monkeypatch):
+    monkeypatch.setattr("flash_attn_rocm._torch.private.is_watched", lambda: is_watched)
     shapes = (2, 4, 24, 16), (2, 4, 24, 16), (2, 4, 24, 32), (24, 24)
     q, k, wide, mask = draw(*shapes, device=device, dtype=dtype)
     q = stored_as(q, (*order, 3))
