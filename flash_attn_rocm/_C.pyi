@@ -39,8 +39,8 @@ def backward(
     lse_gradient: torch.Tensor | None,
     gradients: Sequence[torch.Tensor],
     /,
-) -> None:
-    """Overwrite the gradients of q, k and v."""
+) -> torch.Tensor | None:
+    """Overwrite the gradients of q, k and v. With sinks, return each row's share of their gradient."""
 
 def append(q: Any, k: Any, v: Any, options: Options, choose: Chooser, new: object, /) -> torch.Tensor | None:
     """Return the rotated queries, if there is a rotary table."""

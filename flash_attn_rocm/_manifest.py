@@ -34,6 +34,7 @@ FEATURES = {
     "cache": ("key_starts", "key_lengths", "key_batches", "appended_keys"),
     "paged": ("block_table",),
     "splits": ("splits",),  # The caller says how many.
+    "sinks": ("sinks",),
     "long_strides": (),  # Offsets within one step of keys pass 32 bits.
 }
 
@@ -47,7 +48,7 @@ def names_of(bits: int) -> list[str]:
     return [name for name in FEATURES if bits & features(name)]
 
 
-_PLAIN = features("causal window varlen cache splits")
+_PLAIN = features("causal window varlen cache splits sinks")
 _KEY_MASK = _PLAIN | features("any_scale key_mask")
 _GENERAL = _KEY_MASK | features("row_mask softcap alibi dropout long_strides")
 _PAGED = _GENERAL | features("paged")
@@ -58,11 +59,11 @@ PATHS = {
     "cpu_forward": _PAGED,
     "cpu_backward": _GENERAL & ~_CACHES,
     "cpu_append": _PAGED,
-    "tuned": features("causal any_scale key_mask row_mask cache"),  # They leave a call in the class that `tune` timed.
+    "tuned": features("causal any_scale key_mask row_mask cache sinks"),  # They leave a call in its timed class.
     # Those to which an integration may hand a call.
     "sdpa": features("causal any_scale key_mask row_mask dropout"),
     "comfyui_flash": features("causal any_scale dropout"),
-    "transformers": features("causal window any_scale key_mask row_mask softcap dropout"),
+    "transformers": features("causal window any_scale key_mask row_mask softcap dropout sinks"),
 }
 
 # ---- Kernels ----

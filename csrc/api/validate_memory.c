@@ -71,7 +71,7 @@ static far_status check_word_arrays(const far_forward_args *args, far_error *err
     const char *name;
     const void *data;
   } arrays[] = {WORDS(lse),        WORDS(lse_remainder), WORDS(alibi_slopes), WORDS(query_offsets), WORDS(key_offsets),
-                WORDS(key_starts), WORDS(key_lengths),   WORDS(key_batches),  WORDS(block_table)};
+                WORDS(key_starts), WORDS(key_lengths),   WORDS(key_batches),  WORDS(block_table),   WORDS(sinks)};
 #undef WORDS
   for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) {
     FAR_TRY(check_aligned(arrays[i].name, arrays[i].data, sizeof(int32_t), error));
@@ -134,6 +134,8 @@ far_status far_validate_backward(far_backward_args *args, bool in_chunks, far_er
       {0},
   };
   FAR_TRY(check_tensors(uses, forward->dtype, in_chunks, error));
+  if (forward->sinks && !args->sink_gradients && far_rows(queries) > 0) return INVALID("sinks need sink_gradients");
+  FAR_TRY(check_aligned("sink_gradients", args->sink_gradients, sizeof(float), error));
   return check_aligned("lse_gradient", args->lse_gradient, sizeof(float), error);
 }
 

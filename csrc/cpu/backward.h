@@ -167,6 +167,14 @@ ROUTINE void start_gradient_panel(const far_cpu_plan *plan, const far_cpu_task *
   }
 }
 
+/* A sink is a key whose value is 0, so its dS is -P delta. */
+INLINE void write_sink_gradient(const far_cpu_plan *plan, const gradient_panel *panel, int64_t row) {
+  const token_place place = panel->layout.places[row];
+  const int64_t v = row / LANES, lane = row % LANES;
+  const float gap = plan->args->sinks[place.head] - panel->lse[v][lane] - panel->lse_remainder[v][lane];
+  plan->gradients->sink_gradients[lse_index(plan->args, place)] = -vec_exp(vec_splat(gap))[0] * panel->delta[v][lane];
+}
+
 ROUTINE void write_q_gradient(const far_cpu_plan *plan, const backward_scratch *s, const gradient_panel *panel) {
   const far_forward_args *args = plan->args;
   prefetch_rows(&plan->gradients->q_gradient, args->dtype, args->head_size, &panel->layout);
@@ -174,6 +182,7 @@ ROUTINE void write_q_gradient(const far_cpu_plan *plan, const backward_scratch *
     if (row % LANES == 0) transpose_to_rows(s->finished, panel->q_sums, row / LANES, s->k.width);
     store_token(token_address(&plan->gradients->q_gradient, args->dtype, panel->layout.places[row]), args->dtype,
                 args->head_size, s->finished + row % LANES * s->k.width, args->softmax_scale);
+    if (args->sinks) write_sink_gradient(plan, panel, row);
   }
 }
 

@@ -130,7 +130,7 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
   for (far_cpu_method method = 0; method < FAR_CPU_METHODS; method++) {
     s.kernels[method] = choose_kernel(isa, method, args->dtype);
   }
-  if (!gradients) far_cpu_clear_stray_rows(args);
+  far_cpu_clear_stray_rows(args, gradients);
   make_plans(&s, args, gradients, entries);
   far_status status = run_plans(&s, args->parallel_for, error);
   if (status == FAR_OK && must_sum_like_backward(&s, args)) {

@@ -24,9 +24,10 @@ INLINE double natural_log(float x) {
 }
 
 /* With `token`, the remainder makes a mean of V whose weights add up to exactly 1, so an offset in V adds no error. */
-INLINE void write_remainder(const far_forward_args *args, char *remainder, const char *token, row_state state) {
+INLINE void write_remainder(const far_forward_args *args, char *remainder, const char *token, row_state state,
+                            float keys_share) {
   const int64_t size = args->value_head_size;
-  const float factor = kept_scale(args) / state.rounded_sum;
+  const float factor = kept_scale(args) / state.rounded_sum * keys_share;
   for (int64_t first = 0; first < size; first += LANES) {
     const vec rounded = load_elements(token, args->dtype, first, size);
     store_elements(remainder, args->dtype, first, size, state.output[first / LANES] * factor - rounded);
@@ -34,19 +35,28 @@ INLINE void write_remainder(const far_forward_args *args, char *remainder, const
 }
 
 INLINE void write_output(const far_forward_args *args, token_place place, row_state state) {
+  float maximum = state.maximum, sum = state.sum, keys_share = 1;
+  if (args->sinks && args->sinks[place.head] != -__builtin_inff()) {
+    const float sink = args->sinks[place.head];
+    if (sink > maximum) maximum = sink;
+    const float keys_sum = state.sum * vec_exp(vec_splat(state.maximum - maximum))[0];
+    sum = keys_sum + vec_exp(vec_splat(sink - maximum))[0];
+    keys_share = keys_sum / sum;
+  }
   const bool empty = state.sum == 0;
   const int64_t index = lse_index(args, place);
   char *token = token_address(&args->out, args->dtype, place);
   if (empty) __builtin_memset(token, 0, out_row_bytes(args));
-  if (!empty) store_token(token, args->dtype, args->value_head_size, state.output, kept_scale(args) / state.sum);
+  if (!empty)
+    store_token(token, args->dtype, args->value_head_size, state.output, kept_scale(args) / state.sum * keys_share);
   if (args->out_remainder && empty) __builtin_memset(out_remainder_of(args, index), 0, out_row_bytes(args));
-  if (args->out_remainder && !empty) write_remainder(args, out_remainder_of(args, index), token, state);
+  if (args->out_remainder && !empty) write_remainder(args, out_remainder_of(args, index), token, state, keys_share);
   if (!args->lse) return;
 
-  const double log_sum = empty ? 0 : natural_log(state.sum);
-  const float lse = empty ? __builtin_inff() : (float)(state.maximum + log_sum);
+  const double log_sum = sum == 0 ? 0 : natural_log(sum);
+  const float lse = sum == 0 ? __builtin_inff() : (float)(maximum + log_sum);
   args->lse[index] = lse;
-  if (args->lse_remainder) args->lse_remainder[index] = empty ? 0 : (float)((double)state.maximum - lse + log_sum);
+  if (args->lse_remainder) args->lse_remainder[index] = sum == 0 ? 0 : (float)((double)maximum - lse + log_sum);
 }
 
 INLINE float *partial_of(const far_cpu_plan *plan, int64_t batch, int64_t key_head, int64_t row, int64_t split) {

@@ -116,13 +116,19 @@ void far_cpu_clear_stray_keys(const far_forward_args *args, const far_tensor *te
   clear_strays(args, args->key_offsets, far_key_extents(args), tensor, head_size);
 }
 
-void far_cpu_clear_stray_rows(const far_forward_args *args) {
+void far_cpu_clear_stray_rows(const far_forward_args *args, const far_backward_args *gradients) {
   if (!args->query_offsets) return;
   for (int64_t token = next_stray(args->query_offsets, args->batch, 0); token < args->total_queries;
        token = next_stray(args->query_offsets, args->batch, token + 1)) {
     for (int64_t head = 0; head < args->query_heads; head++) {
       const int64_t index = lse_index(args, (token_place){0, token, head});
-      if (args->lse) args->lse[index] = __builtin_inff();
+      const bool has_sink = args->sinks && args->sinks[head] != -__builtin_inff();
+      if (gradients) {
+        const float *of_lse = gradients->lse_gradient;
+        if (args->sinks) gradients->sink_gradients[index] = has_sink && of_lse ? of_lse[index] : 0;
+        continue;
+      }
+      if (args->lse) args->lse[index] = has_sink ? args->sinks[head] : __builtin_inff();
       if (args->lse_remainder) args->lse_remainder[index] = 0;
       if (args->out_remainder) memset(out_remainder_of(args, index), 0, out_row_bytes(args));
     }

@@ -21,11 +21,11 @@ far_status far_cpu_check_pages(const far_forward_args *args, const far_sequence 
 
 far_sequence far_cpu_sequence(const far_forward_args *args, int64_t batch);
 
-/* Zero the tokens that belong to no entry of a packed batch, in a tensor shaped like q or like k, and mark them in the
- * LSE and the remainders as seeing no key. */
+/* Zero the tokens that belong to no entry of a varlen batch, in a tensor shaped like q or like k. */
 void far_cpu_clear_stray_queries(const far_forward_args *args, const far_tensor *tensor, int64_t head_size);
 void far_cpu_clear_stray_keys(const far_forward_args *args, const far_tensor *tensor, int64_t head_size);
-void far_cpu_clear_stray_rows(const far_forward_args *args);
+/* Mark those rows as seeing no key: in the LSE and the remainders or, given `gradients`, in the sinks' shares. */
+void far_cpu_clear_stray_rows(const far_forward_args *args, const far_backward_args *gradients);
 
 /* The length of an entry's cache before the append. */
 static inline int64_t cached_keys(const far_forward_args *args, int64_t batch) {

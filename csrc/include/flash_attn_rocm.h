@@ -170,6 +170,10 @@ typedef struct far_forward_args {
 
   /* With query_offsets: the length of the block_table's rows. With 0, no entry may have more than key_length keys. */
   int64_t block_table_columns;
+
+  /* NULL, or [query_heads]: one more logit in each row's softmax, which has no value and is neither scaled, capped nor
+   * dropped. It counts in lse, also for a query that sees no key. -inf is none. */
+  const float *sinks;
 } far_forward_args;
 
 enum { FAR_SHARED_LOOP = -1, FAR_TILINGS = 3 };
@@ -202,6 +206,9 @@ typedef struct far_backward_args {
   /* Non-zero promises that out and lse are those of exactly these keys, not of more as in ring attention. A GPU then
    * keeps q_gradient accurate where k is far from zero. */
   int32_t has_all_keys;
+
+  /* With sinks, and shaped like lse. Overwritten by each row's share of its sink's gradient, for the caller to add. */
+  float *sink_gradients;
 } far_backward_args;
 
 /* The workspace that far_backward needs. It depends on the same things as far_forward's, with its own `splits`. */

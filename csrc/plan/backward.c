@@ -112,6 +112,7 @@ static far_backward_kernel_args describe_shared(const far_family *family, const 
       .dp_operand = far_describe_tensor(&args->out_gradient, forward->dtype),
       .lse_gradient = args->lse_gradient,
       .deltas = forward->workspace,
+      .sink_gradients = forward->sinks ? args->sink_gradients : NULL,
       .key_centres = has_centres ? in_workspace(forward, layout.centres) : NULL,
       .gradient_units = counts_in_units(family, forward) ? in_workspace(forward, layout.units) : NULL,
       .streamed_heads = 1,

@@ -67,6 +67,7 @@ far_forward_kernel_args far_describe_problem(const far_forward_args *args, bool 
       .out_remainder = args->out_remainder,
       .alibi_slopes = args->alibi_slopes,
       .alibi_batch_stride = args->alibi_batch_stride,
+      .sinks = args->sinks,
       .mask = describe_mask(&args->mask),
       .sequences = describe_sequences(args),
       .dropout_seed = args->dropout_p > 0 ? (const unsigned long long *)args->dropout_seed : NULL,

@@ -8,7 +8,7 @@
 
 /* clang-format off */
 #define OPTIONS(X)                                                                                              \
-  X(softmax_scale) X(causal) X(window_size) X(softcap) X(alibi_slopes) X(attn_mask) X(dropout_p)                \
+  X(softmax_scale) X(causal) X(window_size) X(softcap) X(alibi_slopes) X(attn_mask) X(dropout_p) X(sinks)       \
   X(dropout_seed) X(query_offsets) X(key_offsets) X(most_queries) X(most_keys) X(key_starts) X(key_lengths)     \
   X(key_batches) X(block_table) X(appended_keys) X(splits) X(top_left) X(axes) X(heads) X(out_axes) X(out_order)
 /* clang-format on */
@@ -268,6 +268,14 @@ static far_status read_slopes(far_reader *reader, option given, far_forward_args
   return FAR_EXPECT(reader, given.name, &view, FAR_FLOAT32, 1, args->batch, args->query_heads);
 }
 
+static far_status read_sinks(far_reader *reader, option given, far_forward_args *args) {
+  if (!given.value) return FAR_OK;
+  far_view view;
+  FAR_TRY(far_read_view(reader, given.name, given.value, reader->flags & FAR_FOR_GRADIENTS, &view));
+  args->sinks = view.data;
+  return FAR_EXPECT(reader, given.name, &view, FAR_FLOAT32, 1, args->query_heads);
+}
+
 static far_status read_mask(far_request *request, option given) {
   if (!given.value) return FAR_OK;
   far_reader *reader = &request->reader;
@@ -329,6 +337,7 @@ far_status far_read_request(far_request *request, PyObject *k, PyObject *v, PyOb
   if (appended_keys >= 0 && !unread[positions.key_lengths]) return FAR_REFUSE("key_lengths is None");
   FAR_TRY(read_cache(request, unread, table));
   FAR_TRY(read_slopes(reader, TAKE(alibi_slopes), args));
+  FAR_TRY(read_sinks(reader, TAKE(sinks), args));
   FAR_TRY(read_mask(request, TAKE(attn_mask)));
   FAR_TRY(read_dropout(reader, unread, args));
   FAR_TRY(align_causal_mask(reader, TAKE(top_left), args, !request->is_backward));

@@ -7,7 +7,7 @@
 #include "python/arguments.h"
 #include "python/devices.h"
 
-enum { OUT, LSE, OUT_REMAINDER, LSE_REMAINDER, ROTATED_Q, WORKSPACE, TENSOR_COUNT };
+enum { OUT, LSE, OUT_REMAINDER, LSE_REMAINDER, ROTATED_Q, SINK_GRADIENTS, WORKSPACE, TENSOR_COUNT };
 
 typedef struct job {
   far_request request;
@@ -340,6 +340,9 @@ static far_status backward(job *self, PyObject *const results[4], PyObject *cons
   FAR_TRY(far_read_like(request, "q_gradient", gradients[0], request->axes, q, size, &args.q_gradient));
   FAR_TRY(far_read_like(request, "k_gradient", gradients[1], request->axes, k, size, &args.k_gradient));
   FAR_TRY(far_read_like(request, "v_gradient", gradients[2], request->axes, k, value_size, &args.v_gradient));
+  void *sink_gradients = NULL;
+  if (problem.sinks) FAR_TRY(allocate_per_row(self, SINK_GRADIENTS, 0, &sink_gradients));
+  args.sink_gradients = sink_gradients;
   FAR_TRY(far_validate_backward(&args, self->index >= 0, error));
   FAR_TRY(choose(self, FAR_BACKWARD_PASS, &problem));
   return run(self, &(far_call){FAR_BACKWARD_PASS, &problem, .backward = &args}, &problem);
@@ -356,5 +359,5 @@ PyObject *far_python_backward(PyObject *module, PyObject *arguments) {
                         &incoming[0], &incoming[1], &gradients[0], &gradients[1], &gradients[2])) {
     return NULL;
   }
-  return finish(&self, backward(&self, results, incoming, gradients), OUT, 0);
+  return finish(&self, backward(&self, results, incoming, gradients), SINK_GRADIENTS, 1);
 }

@@ -289,7 +289,9 @@ def _backward(
         options = changed(options, dropout_p=chance, dropout_seed=rng_state)
 
     deltas = (dout.float() * out).sum(-1).transpose(-1, -2)
-    gradients: Sequence[Any] = autograd.gradients(q, k, v, _unrounded(q, k, v, out, lse, options), dout, None, options)
+    gradients: Sequence[Any] = autograd.gradients(q, k, v, _unrounded(q, k, v, out, lse, options), dout, None, options)[
+        :3
+    ]
     delivered = [_deliver(*each) for each in zip(("dq", "dk", "dv"), targets, gradients, strict=True)]
     return *delivered, deltas
 

@@ -25,6 +25,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     *,
     attn_mask: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> Any:
     """Compute exact attention, softmax(q @ k.T * softmax_scale) @ v, in linear memory.
 
@@ -45,6 +46,7 @@ def flash_attn_func(
         return_attn_probs: Also return the LSE.
         attn_mask: Broadcasts to [batch, heads, query_length, key_length]. Booleans keep a key where True; q's dtype
             or fp32 is added to the scores last, in fp32.
+        sinks: fp32, [heads]. One more logit in each row's softmax, with no value. It gets a gradient.
 
     Returns:
         The contiguous output, [batch, query_length, heads, value_head_size]. With return_attn_probs,
@@ -52,7 +54,7 @@ def flash_attn_func(
         and +inf for a query that sees no key; S_dmask is empty without dropout, and otherwise
         [batch, heads, query_length, key_length] with both lengths rounded up to 128, negative where a key was dropped.
     """
-    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, attn_mask, dropout_p)
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, attn_mask, dropout_p, sinks=sinks)
     return attend(q, k, v, options, return_attn_probs)
 
 
@@ -66,10 +68,12 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    sinks: torch.Tensor | None = None,
 ) -> Any:
     """flash_attn_func on `qkv`, [batch, tokens, 3, heads, head_size], whose gradient is written whole."""
     checks.check_stacked("qkv", qkv, checks.DENSE, 3)
-    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, None, dropout_p)
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, None, dropout_p, sinks=sinks)
     return attend(qkv, None, None, options, return_attn_probs, STACKED)
 
 
@@ -84,10 +88,12 @@ def flash_attn_kvpacked_func(
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    sinks: torch.Tensor | None = None,
 ) -> Any:
     """flash_attn_func on `kv`, [batch, key_length, 2, key_heads, head_size], whose gradient is written whole."""
     checks.check_stacked("kv", kv, checks.DENSE, 2)
-    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, None, dropout_p)
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, None, dropout_p, sinks=sinks)
     return attend(q, kv, None, options, return_attn_probs, STACKED)
 
 
@@ -108,6 +114,8 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: torch.Tensor | None = None,
+    *,
+    sinks: torch.Tensor | None = None,
 ) -> Any:
     """flash_attn_func on sequences of different lengths, laid end to end. Masks are aligned within each sequence.
 
@@ -136,6 +144,7 @@ def flash_attn_varlen_func(
         alibi_slopes,
         None,
         dropout_p,
+        sinks=sinks,
         query_offsets=cu_seqlens_q,
         key_offsets=cu_seqlens_k,
         most_queries=max_seqlen_q,
@@ -159,6 +168,8 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    sinks: torch.Tensor | None = None,
 ) -> Any:
     """flash_attn_varlen_func on `qkv`, [total_tokens, 3, heads, head_size], whose gradient is written whole."""
     checks.check_stacked("qkv", qkv, checks.VARLEN, 3)
@@ -170,6 +181,7 @@ def flash_attn_varlen_qkvpacked_func(
         alibi_slopes,
         None,
         dropout_p,
+        sinks=sinks,
         query_offsets=cu_seqlens,
         key_offsets=cu_seqlens,
         most_queries=max_seqlen,
@@ -195,6 +207,8 @@ def flash_attn_varlen_kvpacked_func(
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    sinks: torch.Tensor | None = None,
 ) -> Any:
     """flash_attn_varlen_func on `kv`, [total_keys, 2, key_heads, head_size], whose gradient is written whole."""
     checks.check_stacked("kv", kv, checks.VARLEN, 2)
@@ -206,6 +220,7 @@ def flash_attn_varlen_kvpacked_func(
         alibi_slopes,
         None,
         dropout_p,
+        sinks=sinks,
         query_offsets=cu_seqlens_q,
         key_offsets=cu_seqlens_k,
         most_queries=max_seqlen_q,
@@ -242,8 +257,9 @@ def _checked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options
     options = checks.checked_options(q, k, batch, options)
     if options.block_table is not None:
         checks.check_pages(options.block_table, q, v, batch)
-        for name, tensor in (("q", q), ("k", k), ("v", v)):
-            checks.refuse_gradient(name, tensor, "a paged cache has no backward pass")
+        for name, tensor in (("q", q), ("k", k), ("v", v), ("sinks", options.sinks)):
+            if tensor is not None:
+                checks.refuse_gradient(name, tensor, "a paged cache has no backward pass")
         if options.dropout_p != 0:
             raise NotImplementedError(f"dropout_p is {options.dropout_p!r}; with a block_table it must be 0")
     return dropout.with_seed(q, options)

@@ -130,7 +130,7 @@ def check_differentiable(q: torch.Tensor, v: torch.Tensor) -> None:
             )
 
 
-def refuse_gradient(name: str, tensor: torch.Tensor, reason: str = "only q, k and v get one") -> None:
+def refuse_gradient(name: str, tensor: torch.Tensor, reason: str = "only q, k, v and sinks get one") -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(f"{name} requires a gradient, but {reason}; detach it, or use torch.no_grad()")
 
@@ -193,6 +193,11 @@ def check_alibi_slopes(slopes: torch.Tensor, q: torch.Tensor, batch: int) -> Non
     heads = q.shape[-2]
     if shapes_differ(slopes.shape, (heads,) if slopes.ndim == 1 else (batch, heads)):
         raise ValueError(f"alibi_slopes has shape {tuple(slopes.shape)}; it must be ({heads},) or ({batch}, {heads})")
+
+
+def check_sinks(sinks: torch.Tensor, q: torch.Tensor) -> None:
+    _check_dense("sinks", sinks)
+    check_exact("sinks", sinks.detach(), q, torch.float32, (q.shape[-2],))
 
 
 def may_broadcast(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
@@ -265,6 +270,8 @@ def checked_options(q: torch.Tensor, k: torch.Tensor, batch: int, options: Optio
     dropout_p = dropout_chance(options.dropout_p)
     if options.alibi_slopes is not None:
         check_alibi_slopes(options.alibi_slopes, q, batch)
+    if options.sinks is not None:
+        check_sinks(options.sinks, q)
     if options.attn_mask is not None:
         check_attn_mask(options.attn_mask, q, k)
     cap, scale = finite_float("softcap", options.softcap, 0.0), options.softmax_scale

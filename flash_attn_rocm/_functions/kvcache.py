@@ -33,6 +33,8 @@ def flash_attn_with_kvcache(
     alibi_slopes: torch.Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    sinks: torch.Tensor | None = None,
 ) -> Any:
     """Append `k` and `v` to a cache in place, then attend to it as flash_attn_func does. There are no gradients.
 
@@ -66,6 +68,7 @@ def flash_attn_with_kvcache(
         window_size,
         softcap,
         alibi_slopes,
+        sinks=sinks,
         key_starts=cache_leftpad,
         key_lengths=lengths,
         key_batches=cache_batch_idx,
@@ -97,6 +100,8 @@ def _attend_with_checks(
         checks.refuse_gradient(name, tensor, _NO_BACKWARD)
     batch = q.shape[0]
     options = checks.checked_options(q, k_cache, batch, options)
+    if options.sinks is not None:
+        checks.refuse_gradient("sinks", options.sinks, _NO_BACKWARD)
     splits = checks.count("num_splits", options.splits)
     _check_addressing(q, v_cache, cache_batch_idx, options.key_starts, block_table)
     if block_table is None and cache_batch_idx is None and not surely(k_cache.shape[0] == batch):

@@ -79,7 +79,9 @@ def new_out(q: torch.Tensor, v: torch.Tensor, axes: int, order: int) -> torch.Te
     return torch.empty_permuted((*shape, size), (*physical, 3), dtype=q.dtype, device=q.device)
 
 
-def new_per_row(q: torch.Tensor, v: torch.Tensor, axes: int, for_gradients: bool) -> tuple[torch.Tensor | None, ...]:
+def new_per_row(
+    q: torch.Tensor, v: torch.Tensor, axes: int, for_gradients: bool
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
     """Return room for the LSE, and for what rounding takes from the output and from the LSE if that is kept."""
     batch, tokens, heads, _ = q.shape
     rows = (heads, tokens) if axes == NO_BATCH else (batch, heads, tokens)

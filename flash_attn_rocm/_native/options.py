@@ -27,6 +27,7 @@ class Options(NamedTuple):
     attn_mask: torch.Tensor | None = None
     dropout_p: float = 0.0
     dropout_seed: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None  # The only option that gets a gradient.
 
     query_offsets: torch.Tensor | None = None
     key_offsets: torch.Tensor | None = None

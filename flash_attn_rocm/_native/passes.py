@@ -79,7 +79,13 @@ def forward(
     axes, order, plain = options.out_axes, options.out_order, _for_copies(q, options)
     if _has_no_heads(q, options):
         lse, *remainders = layout.new_per_row(q, v, axes, bool(flags & FOR_GRADIENTS))
-        return layout.new_out(q, v, axes, order).zero_(), None if lse is None else lse.fill_(torch.inf), *remainders
+        alone = (
+            torch.inf
+            if options.sinks is None
+            else options.sinks.masked_fill(options.sinks.isneginf(), torch.inf)[:, None]
+        )
+        lse[:] = alone
+        return layout.new_out(q, v, axes, order).zero_(), lse, *remainders
 
     def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options) -> Results:
         return _call(native.forward, *map(_readable, (q, k, v)), options, choose, flags)  # type: ignore[no-any-return]
@@ -109,19 +115,34 @@ def backward(
     out_gradient: torch.Tensor,
     lse_gradient: torch.Tensor | None,
     gradients: Sequence[torch.Tensor],
-) -> None:
-    """Overwrite `gradients`, which are shaped like q, k and v."""
+) -> torch.Tensor | None:
+    """Overwrite `gradients`, which are shaped like q, k and v. Return the sinks' gradient, if there are any."""
     with contextlib.suppress(RefusedError):
-        _call(native.backward, q, k, v, options, choose, 0, results, out_gradient, lse_gradient, gradients)
-        return
+        return per_head(
+            _call(native.backward, q, k, v, options, choose, 0, results, out_gradient, lse_gradient, gradients)
+        )
+
+    shares = []
 
     def run(
         inputs: Sequence[torch.Tensor], options: Options, per_row: Results, targets: Sequence[torch.Tensor]
     ) -> None:
         q, k, v, out, out_gradient, *written = map(_readable, (*inputs, *targets))
         lse, *remainders, lse_gradient = (x if x is None else x.resolve_neg().contiguous() for x in per_row)
-        _call(
-            native.backward, q, k, v, options, choose, 0, (out, lse, *remainders), out_gradient, lse_gradient, written
+        shares.append(
+            _call(
+                native.backward,
+                q,
+                k,
+                v,
+                options,
+                choose,
+                0,
+                (out, lse, *remainders),
+                out_gradient,
+                lse_gradient,
+                written,
+            )
         )
         for target, result in zip(targets, written, strict=True):
             if result is not target:
@@ -131,12 +152,20 @@ def backward(
     if _has_no_heads(q, options):
         for gradient in gradients:
             gradient.zero_()
-        return
+        if options.sinks is None or lse_gradient is None:
+            return None if options.sinks is None else torch.zeros_like(options.sinks)
+        return per_head(lse_gradient * results[1].isfinite())
     out, out_gradient = (layout.tokens_first(x, options.out_axes, v.shape[3]) for x in (results[0], out_gradient))
     per_row = [None if x is None or x.numel() == 0 else x for x in (*results[1:], lse_gradient)]
     per_row = [x[None] if options.out_axes == NO_BATCH and x is not None else x for x in per_row]
     targets = layout.all_tokens_first(gradients[0], gradients[1], gradients[2], options)
     top_left.differentiate(run, (q, k, v, out, out_gradient), _for_copies(q, options), per_row, targets)
+    return None if options.sinks is None else per_head(torch.cat(shares, 2))
+
+
+def per_head(shares: torch.Tensor | None) -> torch.Tensor | None:
+    """Add up what is shaped like the LSE."""
+    return None if shares is None else shares.sum((0, 2) if shares.ndim == 3 else 1)
 
 
 def both(
@@ -144,7 +173,8 @@ def both(
 ) -> list[torch.Tensor]:
     """Return the gradients of q, k and v, for the check on first use."""
     gradients = [x.new_empty(x.shape) for x in (q, k, v)]
-    backward(q, k, v, options, choose, forward(q, k, v, options, choose, FOR_GRADIENTS), out_gradient, None, gradients)
+    results = forward(q, k, v, options, choose, FOR_GRADIENTS)
+    backward(q, k, v, options, choose, results, out_gradient, None, gradients)
     return gradients
 
 

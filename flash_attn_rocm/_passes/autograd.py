@@ -18,17 +18,19 @@ from flash_attn_rocm._selection import choices
 from flash_attn_rocm._torch import private
 
 STACKED = 1 << 8  # A flag beside those of _native/passes.py: k or v is None, as in ops.py.
+_SINKS = NAMES.index("sinks")
 _TENSOR_FIELDS = tuple(i for i, name in enumerate(NAMES) if Options.__annotations__[name] == torch.Tensor | None)
 
 
 def requires_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
     """Of checked arguments."""
-    return any(x is not None and x.requires_grad for x in (q, k, v))
+    return any(x is not None and x.requires_grad for x in (q, k, v, options.sinks))
 
 
 def plain_tensors_require_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
     """Of unchecked ones. A subclass or a tracer's proxy must not see the question."""
-    for x in (q, k, v):  # noqa: SIM110  # `any` takes twice as long.
+    x: Any
+    for x in (q, k, v, options.sinks):  # noqa: SIM110  # `any` takes twice as long.
         if type(x) in ops.PLAIN_TYPES and x.requires_grad:
             return True
     return False
@@ -50,7 +52,7 @@ def attend(
     if ops.is_traced(q, k, v, *options):
         return ops.forward(q, k, v, needs_gradients, *options)  # type: ignore[no-any-return]
     if needs_gradients:
-        return (function or Attention).apply(q, k, v, options, None, passes.FOR_GRADIENTS)  # type: ignore[no-any-return, no-untyped-call]
+        return (function or Attention).apply(q, k, v, options.sinks, options, None, passes.FOR_GRADIENTS)  # type: ignore[no-any-return, no-untyped-call]
     return ops.run_forward(q, k, v, options, passes.WANTS_LSE if wants_lse else 0)
 
 
@@ -63,7 +65,7 @@ def gradients(
     lse_gradient: torch.Tensor | None,
     options: Options,
 ) -> Sequence[torch.Tensor | None]:
-    """Return the gradients of q, k and v, with None for None, by an op where one is needed.
+    """Return the gradients of q, k, v and the sinks, with None for None, by an op where one is needed.
 
     Under create_graph the op records itself, and so can refuse. `once_differentiable` would give a silent zero wherever
     out_gradient is a constant.
@@ -78,15 +80,17 @@ def gradients(
         try:
             query, key, value = unstack(q, k, v)
             incoming = (results, out_gradient, lse_gradient)
-            native.backward(query, key, value, options, choices.choose, passes.UNCHECKED, *incoming, unstack(*found))
+            shares = native.backward(
+                query, key, value, options, choices.choose, passes.UNCHECKED, *incoming, unstack(*found)
+            )
         except RefusedError:
             pass
         else:
-            return [*found, None, None][:3]
+            return *[*found, None, None][:3], passes.per_head(shares)
         del found
     as_op = is_recorded or ops.is_traced(q, k, v, *results, out_gradient, lse_gradient, *options)
-    dq, dk, dv = (ops.backward if as_op else ops.run_backward)(q, k, v, *results, out_gradient, lse_gradient, *options)
-    return [dq, None if k is None else dk, None if v is None else dv]
+    computed = (ops.backward if as_op else ops.run_backward)(q, k, v, *results, out_gradient, lse_gradient, *options)
+    return [None if x is None else gradient for x, gradient in zip((q, k, v, options.sinks), computed, strict=True)]
 
 
 def _refuse_second_derivative(*_: Any) -> None:
@@ -127,7 +131,7 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Any, k: Any, v: Any, options: Options, choose: passes.Chooser | None, flags: int
+        ctx: Any, q: Any, k: Any, v: Any, _sinks: Any, options: Options, choose: passes.Chooser | None, flags: int
     ) -> tuple[torch.Tensor, ...]:
         if choose is None:
             results = ops.run_forward(q, k, v, options, flags)
@@ -145,8 +149,8 @@ class Attention(torch.autograd.Function):
 def _save_for_the_op(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
     q, k, v, _, *fields = inputs
     for position in _TENSOR_FIELDS:  # An exported program comes here without the checks.
-        if fields[position] is not None and fields[position].requires_grad:
-            raise NotImplementedError(f"{NAMES[position]} requires a gradient, but only q, k and v get one; detach it")
+        if position != _SINKS and fields[position] is not None and fields[position].requires_grad:
+            raise NotImplementedError(f"{NAMES[position]} requires a gradient, but gets none; detach it")
     _save(ctx, (q, k, v, *output), Options(*fields))
     ctx.mark_non_differentiable(*output[2:])
 
@@ -154,7 +158,8 @@ def _save_for_the_op(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Ten
 def _differentiate_the_op(
     ctx: Any, out_gradient: Any, lse_gradient: Any, *_: object
 ) -> tuple[torch.Tensor | None, ...]:
-    return *_differentiate(ctx, out_gradient, lse_gradient), *[None] * (1 + len(NAMES))
+    *of_inputs, of_sinks = _differentiate(ctx, out_gradient, lse_gradient)
+    return *of_inputs, None, *(of_sinks if name == "sinks" else None for name in NAMES)
 
 
 ops.forward.register_autograd(_differentiate_the_op, setup_context=_save_for_the_op)

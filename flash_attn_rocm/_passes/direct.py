@@ -37,7 +37,8 @@ def attend(
         if is_grad_enabled():
             flags |= RECORDING
             if not flags & SPARE_ENTRIES and autograd.plain_tensors_require_gradients(q, k, v, options):
-                return autograd.Attention.apply(q, k, v, options, choose, flags | UNCHECKED | FOR_GRADIENTS)  # type: ignore[no-any-return, no-untyped-call]
+                flags |= UNCHECKED | FOR_GRADIENTS
+                return autograd.Attention.apply(q, k, v, options.sinks, options, choose, flags)  # type: ignore[no-any-return, no-untyped-call]
         if flags & STACKED:
             q, k, v = ops.unstack(q, k, v)
         results = native.forward(q, k, v, options, choose, flags | UNCHECKED, new)

@@ -92,11 +92,18 @@ def _describe_results(q: torch.Tensor, k: Any, v: Any, for_gradients: bool, *fie
 # ---- Its gradients ----
 
 
-def _new_gradients(q: torch.Tensor, k: Any, v: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
-    """There are always three, since vmap cannot loop over an op that returns a list. They are token-major."""
-    if Options(*arguments[-len(Options._fields) :]).axes == HEADS_FIRST:
-        return tuple(torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=q.dtype, device=q.device) for x in (q, k, v))
-    return tuple(q.new_empty(0 if x is None else x.shape) for x in (q, k, v))
+def _new_gradients(q: torch.Tensor, k: Any, v: Any, options: Options) -> list[torch.Tensor]:
+    """They are token-major, and empty for None."""
+    if options.axes == HEADS_FIRST:
+        return [torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=q.dtype, device=q.device) for x in (q, k, v)]
+    return [q.new_empty(0 if x is None else x.shape) for x in (q, k, v)]
+
+
+def _describe_gradients(q: torch.Tensor, k: Any, v: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    """There are always four, since vmap cannot loop over an op that returns a list."""
+    options = Options(*arguments[-len(Options._fields) :])
+    of_sinks = q.new_empty(0 if options.sinks is None else options.sinks.shape, dtype=torch.float32)
+    return *_new_gradients(q, k, v, options), of_sinks
 
 
 def run_backward(
@@ -109,22 +116,23 @@ def run_backward(
     lse_remainder: torch.Tensor | None,
     out_gradient: torch.Tensor,
     lse_gradient: torch.Tensor | None,
-    *options: Any,
+    *fields: Any,
 ) -> tuple[torch.Tensor, ...]:
-    gradients = _new_gradients(q, k, v, *options)
+    options = Options(*fields)
+    gradients = _new_gradients(q, k, v, options)
     targets = unstack(*(gradient for gradient, x in zip(gradients, (q, k, v), strict=True) if x is not None))
     q, k, v = unstack(q, k, v)
     results = (out, lse, out_remainder, lse_remainder)
-    passes.backward(q, k, v, Options(*options), choose, results, out_gradient, lse_gradient, targets)
-    return gradients
+    of_sinks = passes.backward(q, k, v, options, choose, results, out_gradient, lse_gradient, targets)
+    return *gradients, lse.new_empty(0) if of_sinks is None else of_sinks
 
 
 backward = _op(
     "backward",
     "(Tensor q, Tensor? k, Tensor? v, Tensor out, Tensor lse, Tensor? out_remainder, Tensor? lse_remainder, "
-    f"Tensor out_gradient, Tensor? lse_gradient, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    f"Tensor out_gradient, Tensor? lse_gradient, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
 )(run_backward)
-backward.register_fake(_new_gradients)
+backward.register_fake(_describe_gradients)
 
 
 # ---- Appending to a cache ----

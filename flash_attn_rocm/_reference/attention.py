@@ -22,6 +22,7 @@ def attention(
     attn_mask: torch.Tensor | None = None,
     dropout_p: float = 0.0,
     *,
+    sinks: torch.Tensor | None = None,
     dropout_seed: torch.Tensor | None = None,
     dropout_mask: torch.Tensor | None = None,
     queries: torch.Tensor | None = None,
@@ -64,7 +65,11 @@ def attention(
             scores, visible = _masked(scores, visible, attn_mask.expand(batch, heads, length, keys)[:, :, tokens])
         empty = ~visible.any(-1)
         scores = scores.masked_fill(~visible, -math.inf)
-        weights = scores.softmax(-1).masked_fill(empty[..., None], 0).to(dtype)
+        if sinks is not None:
+            column = sinks.to(torch.promote_types(dtype, torch.float32)).view(heads, 1, 1).expand(*scores.shape[:3], 1)
+            absent = column.isneginf()  # Filling them keeps an empty row's NaN from their gradient.
+            scores, empty = torch.cat((scores, column.masked_fill(absent, -math.inf)), -1), empty & absent[..., 0]
+        weights = scores.softmax(-1)[..., :keys].masked_fill(empty[..., None], 0).to(dtype)
         if dropout_p and dropout_mask is not None:
             weights = weights * dropout_mask[:, :, tokens] / (1 - dropout_p)
         elif dropout_p:

@@ -31,6 +31,7 @@ class Case:
     window_size: tuple[int, int] = (-1, -1)
     softcap: float = 0.0
     dropout_p: float = 0.0
+    sinks: tuple[float, ...] = ()  # The heads take them in turn.
 
     def __str__(self) -> str:
         return self.name
@@ -62,6 +63,8 @@ class Case:
         if self.alibi:
             shape = (batch, self.heads) if self.alibi == "per_batch" else (self.heads,)
             options["alibi_slopes"] = (0.3 * torch.rand(shape, **source)).to(device)
+        if self.sinks:
+            options["sinks"] = torch.tensor((self.sinks * self.heads)[: self.heads], dtype=torch.float32, device=device)
         if self.mask:
             options["attn_mask"] = self.draw_mask(*self.mask, dtype, device, generator)
         if self.dropout_p:

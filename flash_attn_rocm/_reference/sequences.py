@@ -26,6 +26,8 @@ def packed_attention(
     total, heads, _ = q.shape
     out = q.new_zeros(1, total, heads, v.shape[-1], dtype=options.get("dtype"))
     lse = out.new_full((1, heads, total), math.inf)
+    if (sinks := options.get("sinks")) is not None:  # A token of no sequence sees only that.
+        lse[:] = sinks.masked_fill(sinks.isneginf(), math.inf)[:, None]
     rows = torch.arange(heads * total, device=q.device).view(1, heads, total)
     bounds = (itertools.pairwise(offsets.tolist()) for offsets in (cu_seqlens_q, cu_seqlens_k))
     for sequence, ((first, end), (first_key, end_key)) in enumerate(zip(*bounds, strict=True)):

@@ -45,6 +45,7 @@ class Probe(NamedTuple):
     key_mask: bool = False
     every_option: bool = False  # A bias, ALiBi, a softcap and a window.
     dropout: bool = False
+    sinks: bool = False
     varlen: bool = False  # The tokens are two sequences.
     cached: bool = False  # Each entry has a length of its own.
     paged: bool = False
@@ -63,6 +64,7 @@ SEQUENCE_PROBES = (
     Probe("varlen", 99, 139, causal=True, varlen=True),
     Probe("dropout", 67, 75, dropout=True),
     Probe("cache", 2, 267, batch=2, cached=True),
+    Probe("sinks", 67, 21, causal=True, sinks=True),
 )
 PAGED_PROBES = (
     Probe("paged", 67, 9 * _PAGE_SIZE, causal=True, cached=True, paged=True),
@@ -81,7 +83,7 @@ BACKWARD_PROBES = (
     Probe("plain backward", 99, 139, causal=True, varlen=True),
     Probe("general backward", 67, 107, heads=4, key_heads=2, causal=True, every_option=True, dropout=True),
     Probe("split backward and merge", 139, 37, splits=2),
-    Probe("split backward with dropout", 139, 21, dropout=True, splits=2),
+    Probe("split backward with dropout", 139, 21, dropout=True, sinks=True, splits=2),
 )
 APPEND_PROBES = (
     Probe("append", 3, 21, batch=2, causal=True, cached=True),
@@ -131,6 +133,8 @@ def problem_of(probe: Probe, site: Site) -> tuple[torch.Tensor, torch.Tensor, to
     k = _noise(site, *tokens, probe.key_heads, site.head_size, step=5)
     v = _noise(site, *tokens, probe.key_heads, site.value_head_size, step=7)
     fields = _score_options(probe, site) | _sequence_options(probe)
+    if probe.sinks:
+        fields |= {"sinks": 2 + _noise(site, probe.heads, step=31).float()}
     if probe.dropout:
         fields |= {"dropout_p": 0.2, "dropout_seed": _integers(2**61 + 5, 2**40, dtype=torch.int64)}
     scale = 3 * _SCORE_DEVIATION / math.sqrt(site.head_size)  # A product of two inputs has a deviation of 1/3.
@@ -183,4 +187,4 @@ def suite_for(kind: int, needs: int) -> str:
         return "backward" if kind == passes.BACKWARD else "append"
     if needs & manifest.features("paged"):
         return "paged"
-    return "sequences" if needs & manifest.features("dropout varlen cache") else "forward"
+    return "sequences" if needs & manifest.features("dropout varlen cache sinks") else "forward"

@@ -277,7 +277,7 @@ def refuse_tensors(tensors: tuple[torch.Tensor, ...]) -> tuple[str, str] | None:
 
 def refuse_gradients(q: torch.Tensor, v: torch.Tensor, options: Options, training: bool) -> tuple[str, str] | None:
     for option in options:
-        if isinstance(option, torch.Tensor) and option.requires_grad:
+        if isinstance(option, torch.Tensor) and option.requires_grad and option is not options.sinks:
             return "gradients", "a mask, a bias or a scale requires a gradient, and only q, k and v get one"
     if not training:
         return None

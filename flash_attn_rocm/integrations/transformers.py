@@ -20,7 +20,6 @@ from flash_attn_rocm.integrations.transformers_band import Band, recognise, sepa
 
 NAME = "rocm_fa"  # transformers takes any name with "flash" in it for one of its own, or for a kernel on the Hub.
 
-_EAGER_ONLY = ("s_aux", "sinks", "head_mask")
 _Result = tuple[torch.Tensor, torch.Tensor | None]  # [batch, tokens, heads, head_size], and perhaps the weights.
 
 
@@ -97,8 +96,10 @@ def _attention(
     is_sdpa_model = _style(type(getattr(module, "config", None))) == "sdpa"
     mask, window, examples = _what_is_visible(module, query, key, attention_mask, is_sdpa_model, options)
     softcap, bias = options.get("softcap") or 0.0, options.get("position_bias")
-    needs_eager = bool(options.get("output_attentions")) or any(options.get(name) is not None for name in _EAGER_ONLY)
-    sdpa_would_do = is_sdpa_model and not (softcap or needs_eager)
+    needs_eager = bool(options.get("output_attentions")) or options.get("head_mask") is not None
+    sinks = options.get("s_aux", options.get("sinks"))
+    sinks = None if sinks is None else sinks.float()
+    sdpa_would_do = is_sdpa_model and sinks is None and not (softcap or needs_eager)
 
     def fallback() -> _Result:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -116,13 +117,15 @@ def _attention(
     if examples is not None:
         if mask is None and bias is None and not needs_eager and packing.is_readable(examples.of_keys):
             q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-            out = _attend_varlen(q, k, v, examples, window, softmax_scale=scale, dropout_p=dropout_p, softcap=softcap)
+            out = _attend_varlen(
+                q, k, v, examples, window, softmax_scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks
+            )
             if out is not None:
                 return out, None
         mask, window = packing.restrict(mask, examples.visible(window)), packing.EVERYTHING
 
     if needs_eager:
-        routing.count_fallback("model", "sinks, head_mask and output_attentions need the model's eager attention")
+        routing.count_fallback("model", "head_mask and output_attentions need the model's eager attention")
         return fallback()
     # `fallback` needs the mask as it is.
     biased = mask if bias is None else bias if mask is None else bias + packing.additive(mask, query.dtype)
@@ -131,7 +134,7 @@ def _attention(
         query,
         key,
         value,
-        Options(scale, window[1] == 0, sides, softcap, None, biased, dropout_p, axes=HEADS_FIRST),
+        Options(scale, window[1] == 0, sides, softcap, None, biased, dropout_p, sinks=sinks, axes=HEADS_FIRST),
         fallback=fallback,
         fallback_supports=manifest.PATHS["transformers"],
         fallback_is_sdpa=sdpa_would_do,

@@ -81,6 +81,8 @@ typedef struct far_forward_kernel_args {
   /* The plain kernel keeps raw products as scores and leaves the softmax scale in logit_scale.
    * The others multiply by score_scale first (softmax scale / softcap, when capped), and logit_scale is 1. */
   float score_scale, softcap, logit_scale;
+
+  const float *sinks; /* Null, or [query heads]. */
 } far_forward_kernel_args;
 
 /* The gradients of the rows of problem.q, the stationary operand. dK and dV come from the dK/dV problem, in which keys
@@ -101,7 +103,8 @@ typedef struct far_backward_kernel_args {
 
   int streamed_heads; /* Heads of problem.k for each of problem.q: in the dK/dV problem, the group. */
   float softmax_scale;
-  int follows; /* This loop is the second of the two. */
+  int follows;           /* This loop is the second of the two. */
+  float *sink_gradients; /* Null, or [outputs]: the dS of each row's sink. The deltas' kernel writes them. */
 } far_backward_kernel_args;
 
 /* See far_append_args. problem.out takes the rotated queries. These tensors are aligned to their elements only. */

@@ -49,6 +49,16 @@ FAR_DEVICE void copy_in_units(const far_backward_kernel_args &args, Row row, u32
   });
 }
 
+// A sink is a key whose value is 0, so its dS is -P delta. A row that saw nothing else, as one outside every sequence,
+// may have anything for the output's gradient.
+FAR_DEVICE void store_sink_gradient(const far_backward_kernel_args &args, Row row, u32 output, float product) {
+  const far_forward_kernel_args &problem = args.problem;
+  const float gap = problem.sinks[row.head] - problem.lse[output];
+  const float p = fast_exp2((problem.lse_remainder ? gap - problem.lse_remainder[output] : gap) * kLog2e);
+  const float seen = gap == 0.0f && __builtin_isnan(product) ? 0.0f : product;
+  args.sink_gradients[output] = p == 0.0f ? 0.0f : p * ((args.lse_gradient ? args.lse_gradient[output] : 0.0f) - seen);
+}
+
 template <Dtype kDtype>
 FAR_DEVICE void find_row_deltas(const far_backward_kernel_args &args, u32 block) {
   const far_forward_kernel_args &problem = args.problem;
@@ -69,6 +79,7 @@ FAR_DEVICE void find_row_deltas(const far_backward_kernel_args &args, u32 block)
   sum = sum_over_lanes<1, FAR_DELTA_LANES>(problem.out_remainder ? sum + remainder_sum : sum);
   if (thread_index() % FAR_DELTA_LANES == 0 && wanted < outputs) {
     args.deltas[output] = args.lse_gradient ? sum - args.lse_gradient[output] : sum;
+    if (args.sink_gradients) store_sink_gradient(args, row, output, sum);
   }
   if constexpr (kCountsInUnits<kDtype>) copy_in_units(args, row, output, wanted < outputs);
 }

@@ -1,8 +1,8 @@
 // Keeps dQ accurate where the keys share an offset.
 //
-// A row's dS add up to the LSE's gradient, which is usually 0. What they add up to beyond that, the row's residue, is
-// delta's error. In dQ = dS K it meets the keys' offset, which may be a thousand times larger than dQ. So each row of
-// dQ loses its residue times the keys' centre; see gradients/key_centres.h.
+// A row's dS, with its sink's, add up to the LSE's gradient, which is usually 0. What they add up to beyond that, the
+// row's residue, is delta's error. In dQ = dS K it meets the keys' offset, which may be a thousand times larger than
+// dQ. So each row of dQ loses its residue times the keys' centre; see gradients/key_centres.h.
 #pragma once
 
 #include "common/work.h"
@@ -49,7 +49,9 @@ class Residues {
   // How many times the centre row r must lose. For all threads.
   FAR_DEVICE float excess(const far_backward_kernel_args &args, const Work<S> &work, int r) const {
     const Row row = work.row(fresh(Layout::row_index(r)));
-    const float residue = residue_of(args, row.output_index(args.problem), Layout::row_sum(sums_[r]));
+    const i64 output = row.output_index(args.problem);
+    const float of_sink = args.sink_gradients ? args.sink_gradients[output] : 0.0f;
+    const float residue = residue_of(args, output, Layout::row_sum(sums_[r]) + of_sink);
     return has_options(S::kMode) && args.problem.softcap != 0.0f ? residue * Layout::row_sum(mean_slopes_[r]) : residue;
   }
 

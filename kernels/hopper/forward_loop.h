@@ -156,9 +156,7 @@ class HopperLoop : Consumer<S> {
     const bool is_whole = uniform_in_wave(piece.partial) == FAR_WHOLE_TILE;
     States states = {lane_states[0], lane_states[1]};
     float factors[Matrix::kLaneRows];
-    const auto finished = [&](int r) {
-      return finish_row<S::kDtype>(problem, row_of(args_, piece, row_index(r)).head, states[r]);
-    };
+    const auto finished = [&](int r) { return finish_keys<S::kDtype>(problem, states[r]); };
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
       states[r].sum = Matrix::row_sum(piece.is_sound ? states[r].sum : kNan);
       factors[r] = finished(r).output_scale(problem);

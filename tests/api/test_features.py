@@ -37,6 +37,7 @@ ASKS_FOR = {
     "cache": {"key_lengths": SOMEWHERE},
     "paged": {"block_table": SOMEWHERE, "page_size": 16, "cache_entries": 9},
     "splits": {"splits": 1},
+    "sinks": {"sinks": SOMEWHERE},
 }
 TARGETS = ("cpu", "sm_80", "sm_90", *(family.targets[0] for family in manifest.AMD_FAMILIES))
 
@@ -98,6 +99,7 @@ SETS = {
     "window_size": (1, -1),
     "softcap": 5.0,
     "alibi_slopes": torch.ones(2),
+    "sinks": torch.ones(2),
     "attn_mask": torch.zeros(5),
     "dropout_p": 0.5,
     **dict.fromkeys(("dropout_seed", "query_offsets", "key_offsets", "key_starts", "key_lengths"), INDICES),

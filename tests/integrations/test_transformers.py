@@ -197,11 +197,20 @@ def test_a_position_bias_that_is_trained_goes_to_pytorch():
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
 
 
-def test_attention_sinks_go_to_the_models_own_function():
+def test_attention_sinks_run_on_our_kernels_and_get_their_gradient():
     model, batch = tiny("gpt_oss", **DECODER, num_local_experts=2, num_experts_per_tok=1), padded_batch()
-    ours, theirs, calls = both(model, lambda: model(**batch).logits, "eager", ["model"])
-    assert calls == 0
-    assert torch.equal(ours, theirs)
+    sinks = [torch.nn.init.normal_(layer.self_attn.sinks, 1) for layer in model.model.layers]
+
+    def logits_and_gradients():
+        with torch.enable_grad():
+            logits = model(**batch).logits[batch["attention_mask"].bool()]
+            return logits, torch.autograd.grad(logits.square().sum(), sinks)
+
+    ours, theirs, calls = both(model, logits_and_gradients, "eager")
+    assert calls == 4
+    torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=1e-4)
+    for mine, other in zip(ours[1], theirs[1], strict=True):
+        assert (mine - other).norm() < 1e-4 * other.norm()
 
 
 def test_output_attentions_gives_the_weights():

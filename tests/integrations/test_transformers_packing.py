@@ -156,13 +156,13 @@ def test_positions_that_repeat_for_another_reason():
 
 
 @pytest.mark.parametrize("given", GIVEN)
-@pytest.mark.parametrize("reason", ["dtype", "model"])
-def test_examples_stay_apart_in_a_call_that_goes_to_pytorch(reason, given):
+@pytest.mark.parametrize("reason", ["dtype", "model", None])
+def test_examples_stay_apart_with_sinks_and_in_a_call_that_goes_to_pytorch(reason, given):
     sinks = DECODER | {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 3}
     model, eager = (x.double() for x in pair("mistral")) if reason == "dtype" else pair("gpt_oss", **sinks)
     with routed() as (ran, handed_over):
-        logits = model(**flattened(GIVEN[given])).logits
-    assert (ran, handed_over) == ({}, {reason: 2})
+        logits = model(**flattened(GIVEN[given]), output_attentions=reason == "model").logits
+    assert (bool(ran), handed_over) == ((False, {reason: 2}) if reason else (True, {}))
     assert_close(logits, alone(eager))
 
 

@@ -70,6 +70,7 @@ class ForwardArgs(ctypes.Structure):
         ("block_table_stride page_size tiling", c_int64),
         ("out_remainder", c_void_p),
         ("block_table_columns", c_int64),
+        ("sinks", c_void_p),
     )
 
 
@@ -82,6 +83,7 @@ class BackwardArgs(ctypes.Structure):
         ("q_gradient k_gradient v_gradient", Tensor),
         ("splits", c_int64),
         ("has_all_keys", c_int32),
+        ("sink_gradients", c_void_p),
     )
 
 
@@ -113,6 +115,7 @@ def call(name, *arguments, core=CORE):
 # The arrays that options name, with their fields in ForwardArgs.
 ARRAYS = {
     "dropout_seed": "dropout_seed",
+    "sinks": "sinks",
     "out_remainder": "out_remainder",
     "lse_remainder": "lse_remainder",
     "cu_seqlens_q": "query_offsets",
@@ -271,7 +274,7 @@ class Device:
         return (out[0], lse[0]) if "cu_seqlens_q" in options else (out, lse)
 
     def gradients(self, memory, tensors, options, out_gradient, lse_gradient=None):
-        """Run both passes, and return (dq, dk, dv). They keep each remainder that `options` does not make None."""
+        """Run both passes, and return dq, dk, dv and any sinks' gradient. They keep each remainder that is not None."""
         options = _with_defaults(tensors[0], options)
         q, k, v, out_gradient = map(in_aligned_chunks, _with_batch_axis(*tensors, out_gradient))
         rows = (len(q), q.shape[2], q.shape[1])
@@ -279,9 +282,12 @@ class Device:
         options.setdefault("out_remainder", None if q.dtype == torch.float32 else _unwritten(q, (*rows, v.shape[3])))
         out, lse = self._forward(memory, q, k, v, options)
         gradients = [_unwritten(x) for x in (q, k, v)]
+        shares = [] if options.get("sinks") is None else [_unwritten(lse)]
         with memory:
             forward = forward_args(q, k, v, out, lse, memory.address, **options)
             args = backward_args(forward, out_gradient, lse_gradient, gradients, memory.address)
             args.splits, args.has_all_keys = options.get("gradient_splits", 0), options.get("has_all_keys", True)
+            args.sink_gradients = memory.address(*shares) if shares else None
             self._finish(memory, "backward", args, forward, q)
-        return [gradient[..., : x.shape[-1]].view(x.shape) for gradient, x in zip(gradients, tensors, strict=True)]
+        cut = [gradient[..., : x.shape[-1]].view(x.shape) for gradient, x in zip(gradients, tensors, strict=True)]
+        return cut + [each.sum((0, 2)) for each in shares]

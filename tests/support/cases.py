@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import torch
 
@@ -10,6 +11,7 @@ from support.rules import Expected, ExpectedGradients
 
 PADDED_HEAD_SIZES = (32, 48, 64, 80, 96, 128, 160, 192, 256)
 WIDE_HEAD_SIZES = (384, 512, 640, 1024)
+SINKS = (4.0, 0.5, -math.inf, 7.0)  # Beside the logarithm of a row's sum, and on both sides of it.
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 DTYPES = (*HALF_DTYPES, torch.float32)
 MOST_BIAS_ULP = 0.05
@@ -57,7 +59,7 @@ class Case(reference_case.Case):
         cancels_in_fp32 = is_fp32 and (offset or self.data == "sink")
         if not cancels_in_fp32:
             expected.check(gradients)
-        for name, gradient, exact in zip(("dq", "dk", "dv"), gradients, expected.exact, strict=True):
+        for name, gradient, exact in zip(("dq", "dk", "dv"), gradients[:3], expected.exact, strict=True):
             error, rounding = ((x.to(exact.device) - exact).norm() / exact.norm() for x in (gradient, exact.to(dtype)))
             if offset:
                 assert error <= MOST_OFFSET_ERROR, f"{name}: {error:.2%}"
@@ -261,6 +263,14 @@ SMALL = (
     Case("mean-three-general", 128, 200, data="mean_three", softcap=50.0),
     Case("mean-three-decode", 2, 200, heads=32, key_heads=4, data="mean_three"),
     Case("sink", 40, 1000, 32, data="sink"),
+    Case("sinks", 70, 90, batch=2, heads=4, key_heads=2, sinks=SINKS),
+    Case("sinks-empty-rows", 140, 70, 32, heads=4, causal=True, sinks=SINKS, lse_gradient=True),
+    Case("sinks-no-keys", 9, 0, heads=4, sinks=SINKS, lse_gradient=True),
+    Case("sinks-key-mask", 70, 90, 32, batch=2, heads=2, mask=("bool", "b11k"), sinks=SINKS),
+    Case("sinks-every-option", 50, 90, 32, heads=4, softcap=4.0, alibi="shared", dropout_p=0.17, sinks=SINKS),
+    Case("sinks-split-decode", 2, 1100, 32, heads=4, key_heads=1, sinks=(8.0, 5.0)),
+    Case("sinks-extreme", 40, 50, 32, heads=4, softmax_scale=2.0, sinks=(1e4, -1e4, 60.0, -1e30)),
+    Case("sinks-wide", 20, 70, 264, heads=2, sinks=SINKS),
     Case("outliers", 100, 300, 128, data="outliers"),
     Case("rising", 70, 500, data="rising"),
     Case("huge-scores", 70, 150, data="huge_scores", causal=True),
@@ -306,6 +316,7 @@ FULL = (
     Case("llm-prefill", 512, 4096, 128, heads=32, causal=True),
     Case("llm-decode", 1, 4096, 128, batch=4, heads=32, key_heads=8),
     Case("gemma", 4096, 4096, 256, heads=8, key_heads=4, softcap=50.0, window_size=(1023, 0)),
+    Case("gpt-oss", 4096, 4096, heads=64, key_heads=8, window_size=(127, 0), sinks=SINKS),
     Case("million-keys", 1, 1_000_000, heads=4, key_heads=1),
     Case("many-heads", 3, 20, 32, batch=300, heads=300),
 )
@@ -361,6 +372,7 @@ ILL_CONDITIONED = (
     Case("offset-in-parts-window", 300, 600, 32, data="offset_in_parts", window_size=(60, 0)),
     Case("offset-in-parts-padding", 40, 600, 32, data="offset_in_parts", mask=("bool_padding", "k")),
     Case("offset-centred", 8, 2100, 32, data="offset", mask=("lowest_padding", "k")),
+    Case("offset-sinks", 8, 2100, 32, heads=2, data="offset", sinks=(30.0, -math.inf)),
     Case("offset-decode", 2, 1100, 32, heads=4, key_heads=1, data="offset"),
     Case("peaked", 100, 200, 32, heads=2, data="peaked"),
     Case("peaked-tiny", 3, 6, 8, batch=64, data="peaked"),
@@ -396,6 +408,7 @@ FULL_GRADIENTS = (
     Case("train-sd15", 4096, 4096, 40, batch=2, heads=4),
     Case("train-sdxl-cross", 4096, 77, batch=2, heads=10),
     Case("train-gemma", 4096, 4096, 256, heads=4, key_heads=2, softcap=50.0, window_size=(1023, 0)),
+    Case("train-gpt-oss", 4096, 4096, heads=8, key_heads=1, causal=True, sinks=SINKS),
     Case("train-bias", 2048, 2048, heads=8, mask=("bias", "11qk")),
     Case("train-offset", 4096, 4096, 128, heads=2, data="offset", causal=True),
     Case("train-offset-video", 1024, 32760, 128, data="offset_by_channel"),

@@ -76,13 +76,18 @@ class ExpectedGradients:
     def __init__(self, q, k, v, out_gradient, lse_gradient=None, function=attention, **options):
         def differentiate(dtype):
             leaves = [x.detach().to(dtype).requires_grad_() for x in (q, k, v)]
-            out, lse = function(*leaves, **options)
+            sinks = {"sinks": options["sinks"].detach().requires_grad_()} if "sinks" in options else {}
+            out, lse = function(*leaves, **options | sinks)
             results, seeds = [out], [out_gradient.to(dtype).reshape(out.shape)]
             if lse_gradient is not None:
                 results, seeds = [out, lse], [*seeds, lse_gradient.to(lse.dtype).reshape(lse.shape)]
-            return out.detach(), torch.autograd.grad(results, leaves, seeds)
+            dq, dk, dv, *of_sinks = torch.autograd.grad(results, [*leaves, *sinks.values()], seeds)
+            return out.detach(), (dq, dk, dv), of_sinks, lse.detach()
 
-        self.dtype, (out, self.exact) = q.dtype, differentiate(torch.float64)
+        self.dtype, (out, self.exact, self.of_sinks, lse) = q.dtype, differentiate(torch.float64)
+        if self.of_sinks:  # Each row adds -P delta, and delta is a sum of terms that each have a rounding error.
+            products = (out * out_gradient.reshape(out.shape)).nan_to_num().norm(dim=-1).transpose(1, 2)
+            self.sink_terms = ((options["sinks"][:, None] - lse).exp() * products).norm(dim=(0, 2))
         # A row of dq is a difference of terms of this size, and any flash algorithm takes one from the rounded output.
         terms = (out.reshape(out_gradient.shape) * out_gradient).norm(dim=-1)
         self.least_row_sizes = (terms * _longest_row(k) * _scale_size(q, options), 0, 0)
@@ -90,6 +95,11 @@ class ExpectedGradients:
         self.plain = [torch.where(plain.isfinite(), plain, exact.to(q.dtype)) for plain, exact in pairs]
 
     def check(self, gradients):
+        gradients, of_sinks = gradients[:3], gradients[3:]
+        for gradient, exact in zip(of_sinks, self.of_sinks, strict=True):
+            limit = 4 * torch.finfo(self.dtype).eps * self.sink_terms + 2e-5 * max(1, exact.abs().max())
+            assert gradient.dtype == torch.float32
+            assert ((gradient.to(exact.device) - exact).abs() <= limit).all(), f"sinks: {gradient}, not {exact}"
         parts = zip(("dq", "dk", "dv"), gradients, self.exact, self.plain, self.least_row_sizes, strict=True)
         for name, gradient, exact, plain, least_row_size in parts:
             assert (gradient.shape, gradient.dtype) == (exact.shape, self.dtype), name

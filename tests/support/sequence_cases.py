@@ -9,7 +9,7 @@ import itertools
 import torch
 
 from flash_attn_rocm._reference import sequences as reference
-from support.cases import PADDED_HEAD_SIZES, Case, lay_out
+from support.cases import PADDED_HEAD_SIZES, SINKS, Case, lay_out
 
 GARBAGE = (-1, 2**31 - 1, 10**6, -(2**31))
 
@@ -217,6 +217,7 @@ SMALL_PACKED = (
     PackedCase("packed-window", (150, 90, 40), (40, 200, 9), 32, window_size=(33, 12)),
     PackedCase("packed-every-option", **_RAGGED, heads=2, softcap=4.0, alibi="per_batch", lse_gradient=True),
     PackedCase("packed-dropout", **_RAGGED, heads=4, key_heads=2, causal=True, dropout_p=0.17, spare=(3, 2)),
+    PackedCase("packed-sinks", **_RAGGED, heads=4, key_heads=2, sinks=SINKS, spare=(3, 2), lse_gradient=True),
     PackedCase("packed-one", (129,), (65,)),
     PackedCase("packed-whole-tiles", (128, 64, 128), (64, 128, 128), causal=True),
     PackedCase("packed-many-short", (1, 2, 3, 0) * 20, (3, 2, 5, 1) * 20, 32, heads=2, key_heads=1, causal=True),
@@ -286,6 +287,8 @@ OTHER_SMALL_CACHES = (
     CacheCase("cache-full", 2, (150, 150), spare=0, lengths_as="none"),
     CacheCase("cache-int-length", 1, (99, 99), appended=1, lengths_as="int"),
     CacheCase("cache-step", **_STEP),
+    CacheCase("cache-sinks", **_STEP, sinks=SINKS),
+    CacheCase("paged-sinks", 2, (700, 0), heads=4, key_heads=1, page_size=16, sinks=SINKS),
     CacheCase("cache-fills-up", 3, (125, 9), appended=3, spare=0, causal=True),
     CacheCase("cache-chunk", **_CHUNK, causal=True),
     CacheCase("cache-chunk-general", **_CHUNK, window_size=(40, 3), softcap=5.0, alibi="per_batch"),

@@ -24,9 +24,11 @@ def leaves(tensors):
 
 
 def gradients(case, tensors, options, out_gradient, lse_gradient):
-    """Return (dq, dk, dv)."""
+    """Return dq, dk, dv and any sinks' gradient."""
     tensors = leaves(tensors)
-    out, lse = attention(case, tensors, options)
+    sinks = leaves([options["sinks"]] if "sinks" in options else [])
+    out, lse = attention(case, tensors, options | dict(zip(["sinks"], sinks, strict=False)))
+    tensors += sinks
     if lse_gradient is None:
         return torch.autograd.grad(out, tensors, out_gradient)
     return torch.autograd.grad((out, lse), tensors, (out_gradient, lse_gradient))
