@@ -140,7 +140,7 @@ far_status far_read_problem(far_forward_args *args, const far_forward_args *thei
   if (args->key_length > room) args->key_length = room;
   if (args->query_length > tokens) args->query_length = tokens;
   args->window_left = normalised_window(args->window_left, room);
-  /* A packed sequence must not depend on the others' lengths, so there only a side that reaches no row is dropped. */
+  /* A varlen sequence must not depend on the others' lengths, so there only a side that reaches no row is dropped. */
   args->window_right = args->causal ? 0 : normalised_window(args->window_right, args->query_offsets ? tokens : room);
   far_drop_unused_strides(&args->q, far_query_extents(args));
   far_drop_unused_strides(&args->out, far_query_extents(args));

@@ -41,7 +41,7 @@ static inline far_extents far_key_extents(const far_forward_args *args) {
   return (far_extents){args->key_batches ? args->cache_entries : args->batch, args->key_length, args->key_heads};
 }
 
-/* The most keys that one entry can have, whatever key_length says of a packed batch. */
+/* The most keys that one entry can have, whatever key_length says of a varlen batch. */
 static inline int64_t far_key_room(const far_forward_args *args) {
   if (!args->query_offsets) return args->key_length;
   if (!args->block_table) return args->total_keys;

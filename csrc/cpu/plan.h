@@ -1,6 +1,6 @@
 /* How batch entries of equal lengths are cut into tasks.
  *
- * The query heads that share a key head are packed into its rows: row = query * group + head in the group.
+ * The query heads that share a key head are folded into its rows: row = query * group + head in the group.
  * The thread count decides only how panels, tiles and heads are dealt into tasks. All that affects rounding (the
  * kernel, panels, key tiles and the forward pass's key splits) follows from the problem alone, so results do not depend
  * on the thread count. */

@@ -1,11 +1,11 @@
-/* Where each batch entry's tokens lie: in a dense batch, a packed batch, a KV cache or pages. */
+/* Where each batch entry's tokens lie: in a dense batch, a varlen batch, a KV cache or pages. */
 #ifndef FAR_CPU_SEQUENCES_H
 #define FAR_CPU_SEQUENCES_H
 
 #include "base/problem.h"
 #include "cpu/spans.h"
 
-/* Packed tensors have a batch stride of 0, so the batch indices serve them too. */
+/* Varlen tensors have a batch stride of 0, so the batch indices serve them too. */
 typedef struct far_sequence {
   int64_t batch, first_query, queries;
   int64_t key_batch, first_key, keys;

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -37,12 +38,12 @@ def pairs(device: torch.device) -> Iterator[tuple[str, Call, Call]]:
         partial(torch_sdpa, *[heads_first] * 3),
         partial(torch_sdpa, heads_first[:, :, :1], *[heads_first] * 2),
     )
-    drop_in = partial(scaled_dot_product_attention, *[heads_first] * 3)
+    drop_in: Any = partial(scaled_dot_product_attention, heads_first, heads_first, heads_first)
 
     yield "flash_attn_func", partial(flash_attn_func, x, x, x), sdpa
     yield "SDPA drop-in", drop_in, sdpa
     yield "SDPA drop-in, with a mask", partial(drop_in, mask), partial(sdpa, mask)
-    yield "varlen", partial(flash_attn_varlen_func, *[x[0]] * 3, offsets, offsets, _TOKENS, _TOKENS), sdpa
+    yield "varlen", partial(flash_attn_varlen_func, x[0], x[0], x[0], offsets, offsets, _TOKENS, _TOKENS), sdpa
     yield "KV cache", partial(flash_attn_with_kvcache, step, x, x, cache_seqlens=lengths), decode
     yield "ComfyUI's adapter", partial(ModelOverride(None), _never, merged, merged, merged, _HEADS), sdpa
     sdpa_training = _with_gradients(torch_sdpa, heads_first)
