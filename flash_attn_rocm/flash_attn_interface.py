@@ -64,7 +64,7 @@ def _flash_attn_varlen_forward(
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The same on a packed batch. Of its keys, sequence b uses those from leftpad_k[b] up to seqused_k[b]."""
+    """The same on a varlen batch. Of its keys, sequence b uses those from leftpad_k[b] up to seqused_k[b]."""
     return passes.varlen_fwd(
         *(q, k, v, None, cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table, alibi_slopes),
         *(max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, zero_tensors, causal),
@@ -127,7 +127,7 @@ def _flash_attn_varlen_backward(
     rng_state: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> Tensor:
-    """The same on a packed batch."""
+    """The same on a varlen batch."""
     return passes.varlen_bwd(
         *(dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, alibi_slopes),
         *(max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, zero_tensors, causal),

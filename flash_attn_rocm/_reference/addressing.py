@@ -1,4 +1,4 @@
-"""The arguments with which a case's tensors become a packed batch or a paged cache."""
+"""The arguments with which a case's tensors become a varlen batch or a paged cache."""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The reference for packed batches and KV caches. It finds each sequence's tokens; `attention` gets the options."""
+"""The reference for varlen batches and KV caches. It finds each sequence's tokens; `attention` gets the options."""
 
 import itertools
 import math

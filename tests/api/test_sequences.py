@@ -1,4 +1,4 @@
-"""Packed batches and KV caches as PyTorch's users meet them, and bad values on the device."""
+"""Varlen batches and KV caches as PyTorch's users meet them, and bad values on the device."""
 
 import dataclasses
 
@@ -29,7 +29,7 @@ def count_ops(function):
     return {event.key: event.count for event in profile.key_averages() if "::" in event.key}
 
 
-# ---- Packed batches ----
+# ---- Varlen batches ----
 
 
 @on_each_device

@@ -114,7 +114,7 @@ def test_one_wrong_row_of_a_gradient_fails(monkeypatch, spoiled, value):
 
     monkeypatch.setattr(passes, "backward", backward)
     assert fails("backward")
-    assert fails("backward, packed batch")
+    assert fails("backward, varlen batch")
 
 
 @pytest.mark.parametrize(

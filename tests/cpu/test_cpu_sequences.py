@@ -1,4 +1,4 @@
-"""What the CPU back end promises beyond accuracy, for gradients, packed batches and KV caches."""
+"""What the CPU back end promises beyond accuracy, for gradients, varlen batches and KV caches."""
 
 import re
 

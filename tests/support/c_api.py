@@ -132,7 +132,7 @@ def describe_tensor(tensor, address):
 
 
 def _describe_sequences(args, k, options):
-    """A packed batch comes as a batch of one, and a paged cache as a batch of pages."""
+    """A varlen batch comes as a batch of one, and a paged cache as a batch of pages."""
     table = options.get("block_table")
     if options.get("cu_seqlens_q") is not None:
         args.batch, args.total_queries = len(options["cu_seqlens_q"]) - 1, args.query_length

@@ -1,4 +1,4 @@
-"""The one list of cases that every tier runs. Those of packed batches and KV caches are in sequence_cases.py."""
+"""The one list of cases that every tier runs. Those of varlen batches and KV caches are in sequence_cases.py."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The cases of cases.py whose sequences have lengths of their own: packed batches and KV caches.
+"""The cases of cases.py whose sequences have lengths of their own: varlen batches and KV caches.
 
 Whatever no sequence owns holds NaN, and the entries of a block table that none needs hold garbage.
 """
@@ -207,7 +207,7 @@ class CacheCase(SequenceCase):
         torch.testing.assert_close(v_cache.to(device), expected_v, rtol=0, atol=0, equal_nan=True)
 
 
-# ---- Packed batches ----
+# ---- Varlen batches ----
 
 _RAGGED = {"queries": (70, 0, 1, 131, 33), "keys": (90, 5, 140, 131, 0), "head_size": 32}
 

@@ -29,7 +29,7 @@ class OutputCheck:
 
 
 class PackedCheck:
-    """OutputCheck for each sequence of a packed batch, whose tensors are [tokens, heads, head_size]."""
+    """OutputCheck for each sequence of a varlen batch, whose tensors are [tokens, heads, head_size]."""
 
     def __init__(self, inputs: Tensors, options: Options, lengths: Sequence[int]) -> None:
         self._lengths = list(lengths)

@@ -37,7 +37,7 @@ CASES = (
     Trial("backward, causal, grouped heads", 128, heads=4, causal=True, backward=True),
     Trial("backward, bias", 256, mask=("normal", "hqk"), backward=True),
     Trial("backward, dropout", 64, backward=True, dropout_p=0.2),
-    Trial("backward, packed batch", 128, causal=True, backward=True, packed=True),
+    Trial("backward, varlen batch", 128, causal=True, backward=True, packed=True),
     Trial("paged cache, prompt", 64, queries=100, heads=4, causal=True, page_size=256),
     Trial("paged cache, decoding", 128, queries=1, keys=2100, heads=8, page_size=16),
 )

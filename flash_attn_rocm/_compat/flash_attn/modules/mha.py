@@ -59,7 +59,7 @@ def _convolved(convolution: nn.Module, x: Tensor) -> Tensor:
 
 
 class MHA(nn.Module):
-    """With `use_flash_attn` it takes a packed batch, and without it a padding mask. Both run our kernels."""
+    """With `use_flash_attn` it takes a varlen batch, and without it a padding mask. Both run our kernels."""
 
     inner_attn: Any
     inner_cross_attn: Any
