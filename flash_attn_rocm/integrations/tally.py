@@ -1,9 +1,12 @@
 """One line that says what ran on our kernels and what went to PyTorch. It needs no torch."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
 _MOST_KERNELS_NAMED = 4
+# A pass may launch these beside its main kernel. Without them, each forward and each backward pass counts once.
+_HELPERS = re.compile(r"/append_|_(merge|reset|deltas|keys)_")
 
 
 def describe(kernels: Mapping[str, int], fallbacks: Mapping[str, int]) -> str:
@@ -11,7 +14,8 @@ def describe(kernels: Mapping[str, int], fallbacks: Mapping[str, int]) -> str:
     by_target: dict[str, Counter[str]] = {}
     for name, calls in _largest_first(kernels):
         target, _, kernel = name.partition("/")
-        by_target.setdefault(target, Counter())[kernel] = calls
+        if not _HELPERS.search(name):
+            by_target.setdefault(target, Counter())[kernel] = calls
     ran = [
         f"{_calls(counts.total())} ran on {'the CPU' if target == 'cpu' else target} "
         f"({_listed(counts, _MOST_KERNELS_NAMED)})"

@@ -1,5 +1,8 @@
 import pytest
+import torch
+from support.common import kernels_run, on_each_device
 
+from flash_attn_rocm import flash_attn_func, flash_attn_with_kvcache
 from flash_attn_rocm.integrations.tally import describe
 
 
@@ -24,3 +27,18 @@ from flash_attn_rocm.integrations.tally import describe
 )
 def test_line(kernels, fallbacks, line):
     assert describe(kernels, fallbacks) == line
+
+
+def test_a_pass_of_several_kernels_counts_once():
+    names = "forward_key_mask forward_merge backward_deltas backward_queries_plain backward_keys_plain append_general"
+    line = describe({f"gfx1100/{name}_fp16_d64": 5 for name in names.split()}, {})
+    assert line.startswith("10 attention calls ran on gfx1100 (backward_queries_plain_fp16_d64: 5, forward_key_mask")
+
+
+@on_each_device
+def test_real_passes_count_once(device):
+    q, k = (torch.ones(1, tokens, 1, 64, dtype=torch.float16, device=device) for tokens in (1, 5000))
+    with kernels_run() as ran:
+        flash_attn_with_kvcache(q, k, k.clone(), q, q, cache_seqlens=4000, num_splits=4)
+        flash_attn_func(k.requires_grad_(), q, q).sum().backward()
+    assert describe(ran, {}).startswith("3 attention calls ran on ")
