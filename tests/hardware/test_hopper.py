@@ -64,7 +64,7 @@ def test_every_kernel(source, dtype, size):
     with open_hopper(HOPPER_MULTIPROCESSORS[source]) as device, kernels_run() as ran:
         for case in c_api_cases.every_kernel(source, size):
             run_twice(device, case, dtype)
-    assert c_api_cases.of_source(ran, source) == device.kernels_in(source, dtype, size)
+    c_api_cases.assert_reached(ran, device.target, source, dtype, size)
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)

@@ -59,7 +59,7 @@ def test_every_kernel(devices, target, source, dtype, size):
     with kernels_run() as ran:
         for case in c_api_cases.every_kernel(source, size):
             run_and_check(devices, case, dtype, [target])
-    assert c_api_cases.of_source(ran, source) == devices[target].kernels_in(source, dtype, size)
+    c_api_cases.assert_reached(ran, target, source, dtype, size)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

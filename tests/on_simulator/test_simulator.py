@@ -52,7 +52,7 @@ def slow_when_large(pairs):
 
 def assert_all_ran(ran, device, source, site):
     size = sites.padded(site.size, SOURCES[source].head_sizes)
-    assert c_api_cases.of_source(ran, source) == device.kernels_in(source, site.dtype, size)
+    c_api_cases.assert_reached(ran, device.target, source, site.dtype, size)
 
 
 @pytest.mark.parametrize(

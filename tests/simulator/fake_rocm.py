@@ -1,12 +1,16 @@
-"""Makes this process's torch look like a ROCm build whose GPUs are the stand-in library's. It cannot be undone."""
+"""Makes this process's torch look like a ROCm build whose GPUs are a HIP library's. It cannot be undone."""
 
 import contextlib
 import ctypes
+import functools
 import types
 import warnings
 import weakref
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from flash_attn_rocm._torch import private
 
 _DLPACK_CPU, _DLPACK_GPU = 1, 10 if torch.version.hip else 2
 _CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -23,11 +27,13 @@ def _relabel(tensor, device_type, index=0):
     return torch.utils.dlpack.from_dlpack(capsule)
 
 
-def _on_host(value):
-    return _relabel(value, _DLPACK_CPU) if isinstance(value, torch.Tensor) and value.is_cuda else value
+def _is_on_gpu(value):
+    return isinstance(value, torch.Tensor) and value.is_cuda
 
 
 class FakeRocm:
+    """Has just the operators that a forward call needs. `hip` allocates memory that the host can reach too."""
+
     def __init__(self, hip):
         self.hip = hip
         self.streams = {}  # Device index to torch's current stream.
@@ -39,6 +45,7 @@ class FakeRocm:
         torch.cuda.device = self._device
         torch.cuda.is_current_stream_capturing = lambda: self.current_device() in self.capturing
         torch._C._cuda_getCurrentRawStream = lambda index: self.streams.get(index, 0)
+        private.current_stream = lambda index: torch._C._cuda_getCurrentRawStream(index)  # noqa: PLW0108 (tests patch it)
 
         # CUDA gets the CPU's device guard, which does nothing. So only the launcher can select a device.
         guards = (ctypes.c_void_p * 2).in_dll(
@@ -65,6 +72,9 @@ class FakeRocm:
         finally:
             self.hip.call("hipSetDevice", previous)
 
+    def _on_host(self, value):
+        return _relabel(value.detach(), _DLPACK_CPU) if _is_on_gpu(value) else value
+
     def _properties(self, index):
         target, multiprocessors = self.hip.properties(index)
         return types.SimpleNamespace(name="Simulated Radeon", gcnArchName=target, multi_processor_count=multiprocessors)
@@ -89,7 +99,7 @@ class FakeRocm:
 
         def in_place(operator):
             def run(tensor, *arguments):
-                operator(*map(_on_host, (tensor, *arguments)))
+                operator(*map(self._on_host, (tensor, *arguments)))
                 return tensor
 
             return run
@@ -100,3 +110,60 @@ class FakeRocm:
         kernels |= {op: in_place(op) for op in (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default)}
         for operator, kernel in kernels.items():
             self._operators.impl(operator, kernel, "CUDA")
+
+
+class WholeFakeRocm(FakeRocm):
+    """Enough for `doctor`, on the first GPU of a real runtime. It needs a CPU build of torch, which has no GPU kernels.
+
+    Our kernels run on the GPU. All of torch's operators run on the host, and a loop stands in for autograd's engine.
+    """
+
+    def __init__(self, hip):
+        super().__init__(hip)
+        torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
+        torch.cuda.current_device = self.current_device
+        self._real_grad, torch.autograd.grad = torch.autograd.grad, self._grad
+
+        self._fallback = torch.library.Library("_", "IMPL")
+        self._fallback.fallback(self._run_on_host, "CUDA")
+        aten = torch.ops.aten
+        for operator in (aten.arange.default, aten.randint.default):  # They would resize an empty tensor.
+            self._operators.impl(operator, functools.partial(self._run_on_host, operator), "CUDA")
+        self._operators.impl(aten._reshape_alias.default, torch.as_strided, "CUDA")
+
+    def _on_host(self, value):
+        if _is_on_gpu(value):
+            self.hip.call("hipDeviceSynchronize")
+        return torch.device("cpu") if isinstance(value, torch.device) else super()._on_host(value)
+
+    def _run_on_host(self, operator, *arguments, **options):
+        assert not operator.is_view, f"{operator} would return a copy"
+        given = tree_leaves((arguments, options))
+        on_host = tree_map(self._on_host, (arguments, options))
+        originals = {id(ours): theirs for ours, theirs in zip(tree_leaves(on_host), given, strict=True)}
+
+        def on_gpu(result):
+            if not isinstance(result, torch.Tensor):
+                return result
+            return originals[id(result)] if id(result) in originals else result.to("cuda:0")
+
+        # A wrapped scalar arrives as a number, which may need another overload.
+        return tree_map(on_gpu, operator.overloadpacket(*on_host[0], **on_host[1]))
+
+    def _grad(self, output, leaves, gradient):
+        """The engine wants a real GPU's streams. This follows each path from the output to a leaf by itself."""
+        if not output.is_cuda:
+            return self._real_grad(output, leaves, gradient)
+        found, pending = {}, [(output.grad_fn, output.output_nr, gradient)]
+        while pending:
+            node, place, gradient = pending.pop()
+            if hasattr(node, "variable"):
+                assert id(node.variable) not in found, "two paths lead to one leaf"
+                found[id(node.variable)] = gradient
+                continue
+            incoming = [gradient if index == place else None for index in range(len(node._input_metadata))]
+            with torch.no_grad():
+                outgoing = tree_leaves(getattr(node, "apply", node)(*incoming))
+            edges = zip(node.next_functions, outgoing, strict=False)  # A Function also answers for its non-tensors.
+            pending += [(*edge, each) for edge, each in edges if edge[0] is not None]
+        return tuple(found[id(leaf)] for leaf in leaves)

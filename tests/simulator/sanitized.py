@@ -83,7 +83,8 @@ def run_radeon(target):
         alternatives = {source for source, _, _ in wanted if SOURCES[source].tiling}
         more = (case for source in sorted(alternatives) for case in every_kernel(source, 128))
         ran = run_cases(lambda _: device, dtypes, (*CASES, *more))
-        assert ran == set().union(*(device.kernels_in(*variant) for variant in wanted))
+    expected = set().union(*(c_api_cases.manifest_kernels(target, *variant) for variant in wanted))
+    c_api_cases.assert_same_kernels(ran, expected)
     return ran
 
 

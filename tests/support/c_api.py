@@ -2,13 +2,10 @@
 
 import ctypes
 import os
-import re
 from ctypes import byref, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
-from pathlib import Path
 
 import torch
 
-from build_tools.kernels import CodeObject
 from flash_attn_rocm._native.extension import native
 from flash_attn_rocm._native.layout import in_aligned_chunks
 
@@ -227,12 +224,6 @@ class Device:
 
     def __exit__(self, *_):
         self.core.far_device_close(self.handle)
-
-    def kernels_in(self, source, dtype, size):
-        """Return every kernel of a code object, named as in kernel_calls()."""
-        image = CodeObject(self.target, source, dtype, size, Path(self.code_objects)).path.read_bytes()
-        symbols = re.findall(rf"\0({source}_\w+_{dtype}_d{size})(?=\0)".encode(), image)
-        return {f"{self.target}/{symbol.decode()}" for symbol in symbols}
 
     def launch(self, name, args):
         """Call far_forward, far_backward or far_append."""

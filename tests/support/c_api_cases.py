@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from flash_attn_rocm._manifest import SOURCES
+from flash_attn_rocm._manifest import MAX_PAGED_HEAD_SIZE, SOURCES, kernels
 from support import c_api, cases, sequence_cases
 from support.sequence_cases import CacheCase, differentiable
 
@@ -136,13 +136,74 @@ def _every_cluster_kernel(size):
     yield CacheCase(f"cluster-paged-d{size}", 1, (4500,), size, heads=3, key_heads=1, page_size=48)
 
 
-def of_source(kernels, source):
+_EVERY_OPTION = {"softcap": 3.0, "alibi": "shared", "causal": True, "dropout_p": 0.17, "sinks": (1.5,)}
+
+
+def smallest(source, size):
+    """Like every_kernel(), for a source that AMD GPUs have, at the least cost: an emulator is slow."""
+    stem, tiling = SOURCES[source].stem, SOURCES[source].tiling
+    if stem == "append":
+        chosen = [CacheCase("smallest-append", 1, (31,), 128, page_size=16, appended=2, rotary_size=32)]
+    elif stem.endswith("backward"):
+        chosen = _smallest_backward(stem, size, tiling)
+    else:
+        chosen = _smallest_forward(SOURCES[source], size)
+    return tuple(Tiled(case, tiling) if tiling else case for case in chosen)
+
+
+def _smallest_forward(source, size):
+    """The rows are just more than any family's decode tile holds. A whole step of keys comes before the ragged one."""
+    stem, entries = source.stem, {entry.name for entry in source.entries_at(size)}
+    rows = 131 if stem == "forward" and (size > 128 or source.tiling == 1) else 35
+    keys = 139 if stem == "wide" or (stem == "vector" and size >= 128) else 75
+    # V alone picks a wide or vector code object.
+    sizes = {"head_size": size} if size <= MAX_PAGED_HEAD_SIZE else {"head_size": 264, "value_head_size": size}
+    if "plain" in entries:
+        yield cases.Case(f"smallest-plain-d{size}", rows, keys, **sizes)
+    if "key_mask" in entries:
+        yield cases.Case(f"smallest-key-mask-d{size}", rows, keys, **sizes, mask=("bias", "k"))
+    if "general" in entries:
+        yield cases.Case(f"smallest-general-d{size}", rows, keys, **sizes, **_EVERY_OPTION)
+    split = {"queries": 1, "heads": 3, "key_heads": 1} if "decode" in entries else {"queries": rows}
+    yield CacheCase(f"smallest-split-d{size}", keys=(139,), **split, **sizes, sinks=(1.5, -1.0), splits=2)
+    if "paged" in entries:
+        yield CacheCase(f"smallest-paged-rows-d{size}", rows, (41,), size, page_size=16, causal=True)
+        yield CacheCase(f"smallest-paged-decode-d{size}", 1, (75,), size, heads=3, key_heads=1, page_size=16)
+
+
+def _smallest_backward(stem, size, tiling):
+    """A split needs more queries than one step has."""
+    if stem == "backward":
+        yield Gradients(cases.Case(f"smallest-plain-d{size}", 67, 75, size), splits=2 if tiling else 0)
+    if not tiling:
+        queries = 67 if stem == "backward" else 131
+        options = _EVERY_OPTION | {"causal": False}
+        yield Gradients(cases.Case(f"smallest-general-d{size}", queries, 37, size, **options), splits=2)
+
+
+def manifest_kernels(target, source, dtype, size):
+    """Return what the manifest says that a code object holds, named as in kernel_calls()."""
+    return {f"{target}/{symbol}" for symbol in kernels(source, dtype, size)}
+
+
+def assert_same_kernels(launched, expected):
+    assert expected, "the manifest has no such kernels"
+    assert not expected - launched, f"never launched: {', '.join(sorted(expected - launched))}"
+    assert not launched - expected, f"launched as well: {', '.join(sorted(launched - expected))}"
+
+
+def assert_reached(ran, target, source, dtype, size):
+    """`ran`, from kernels_run(), must have all that the manifest gives a code object, and no other of its pass."""
+    assert_same_kernels(of_source(ran, source), manifest_kernels(target, source, dtype, size))
+
+
+def of_source(names, source):
     """Return those of kernel_calls()'s names that are in the same pass as a source. The others only prepare it."""
 
     def which_pass(name):
         return next((word for word in ("backward", "append") if word in name), "forward")
 
-    return {name for name in kernels if which_pass(name) == which_pass(source)}
+    return {name for name in names if which_pass(name) == which_pass(source)}
 
 
 def with_head_size(case, size):

@@ -1,11 +1,18 @@
 """Drives a HIP library, real or stand-in, with CPU tensors, so that torch needs no GPU support."""
 
 import ctypes
+import os
 from ctypes import byref, c_size_t, c_void_p
+
+import pytest
 
 from support import c_api
 
+LIBRARY = os.environ.get("FLASH_ATTN_ROCM_TEST_HIP_LIBRARY")
+needs_library = pytest.mark.skipif(not LIBRARY, reason="needs HIP; set FLASH_ATTN_ROCM_TEST_HIP_LIBRARY to its library")
+
 _TO_DEVICE, _TO_HOST = 1, 2
+_BLOCKING_SYNC = 4  # hipDeviceScheduleBlockingSync
 _PROPERTIES_BYTES, _MULTIPROCESSORS_AT, _TARGET_AT = 1472, 388, 1160  # hipDeviceProp_tR0600, of ROCm 6 and later.
 
 
@@ -25,6 +32,10 @@ class Hip:
         if code := getattr(self.library, name)(*arguments):
             self.library.hipGetLastError()
             raise HipError(f"{name}: {self.library.hipGetErrorString(code).decode()} (error {code})")
+
+    def wait_without_spinning(self):
+        """Spinning would take a core from an emulator."""
+        self.call("hipSetDeviceFlags", _BLOCKING_SYNC)
 
     def properties(self, index):
         """Return a device's gcnArchName and multiProcessorCount."""
@@ -63,6 +74,7 @@ class Mirror:
 
     def __init__(self, hip):
         self.hip, self.guard, self.copies = hip, b"\xff" * hip.guard_bytes, []
+        self.changed = []  # The tensors that the last finish() found changed.
 
     def __enter__(self):
         return self
@@ -84,8 +96,25 @@ class Mirror:
     def finish(self):
         """Copy everything back, the inputs too, so that a test can see if they changed."""
         self.hip.call("hipDeviceSynchronize")
+        self.changed = []
         for tensor, start, size in self.copies:
             data = self.hip.read(start, size)
             assert data.startswith(self.guard), "a kernel wrote before a buffer"
             assert data.endswith(self.guard), "a kernel wrote past a buffer"
-            ctypes.memmove(tensor.data_ptr(), data[len(self.guard) :], size - 2 * len(self.guard))
+            contents = data[len(self.guard) : size - len(self.guard)]
+            if contents != ctypes.string_at(tensor.data_ptr(), len(contents)):
+                self.changed.append(tensor)
+            ctypes.memmove(tensor.data_ptr(), contents, len(contents))
+
+
+class PinnedHip(Hip):
+    """Allocates host memory that the GPU can reach, as the stand-in's is: simulator/fake_rocm.py needs that."""
+
+    def allocate_on(self, _index, size):
+        start = c_void_p()
+        self.call("hipHostMalloc", byref(start), c_size_t(size), 0)
+        return start.value
+
+    def free(self, start):
+        self.call("hipDeviceSynchronize")  # torch frees a workspace while its kernel is still queued.
+        self.call("hipHostFree", c_void_p(start))
