@@ -27,7 +27,7 @@ __all__ = [  # noqa: F405
     "scaled_dot_product_attention",
 ]
 
-if _typing.TYPE_CHECKING or not _startup.is_command_line():
+if _typing.TYPE_CHECKING or not (_startup.is_command_line() or _startup.is_before_comfyuis_torch()):
     from flash_attn_rocm._api import *  # noqa: F403
 else:
     # `doctor` must start where importing torch or the extension raises, or kills the process.

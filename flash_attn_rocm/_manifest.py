@@ -232,6 +232,16 @@ def code_objects(target: str) -> list[tuple[str, str, int]]:
     return [(source.name, dtype, size) for source, dtypes in builds for dtype in dtypes for size in source.head_sizes]
 
 
+def tilings(target: str, backward: bool, is_half: bool, head_size: int) -> list[int]:
+    """Return the alternatives that a dense pass has."""
+    family, found = family_of(target), []
+    for source in family.builds if family and is_half else ():
+        padded = next((size for size in SOURCES[source.stem].head_sizes if size >= head_size), None)
+        if source.tiling and source.stem.endswith("backward") == backward and padded in source.head_sizes:
+            found.append(source.tiling)
+    return found
+
+
 def kernels(source: str, dtype: str, head_size: int) -> list[str]:
     """Return the symbols of a code object."""
     return [f"{source}_{entry.name}_{dtype}_d{head_size}" for entry in SOURCES[source].entries_at(head_size)]

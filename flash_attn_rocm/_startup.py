@@ -1,7 +1,12 @@
-"""Tells the command line from a program that imports the package. Python runs `__init__` first for both."""
+"""When importing the package must not import torch. Python runs `__init__` first, whichever module is wanted."""
 
 import os
 import sys
+
+
+def is_before_comfyuis_torch() -> bool:
+    """ComfyUI sets variables that torch reads once, and complains if a node's prestartup script has imported it."""
+    return "comfy.cli_args" in sys.modules and "torch" not in sys.modules
 
 
 def is_command_line() -> bool:

@@ -33,6 +33,12 @@ def in_axes(tensor: torch.Tensor, axes: int) -> torch.Tensor:
     return tensor.flatten(2) if axes == MERGED_HEADS else tensor.squeeze(0) if axes == NO_BATCH else tensor
 
 
+def in_order(tensor: torch.Tensor, order: int) -> torch.Tensor:
+    """Return a TOKENS_FIRST tensor, or a copy, that lies in memory as ORDERS[order] says."""
+    axes = (*ORDERS[order], 3)
+    return tensor.permute(axes).contiguous().permute([axes.index(axis) for axis in range(4)])
+
+
 def all_tokens_first(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -23,8 +23,19 @@ _CAUSAL, _CACHE, _MASKS = map(manifest.features, ("causal", "cache", "key_mask r
 class Tuning:
     def __init__(self, multiprocessors: int, chosen: Mapping[str, store.Choice]) -> None:
         self.multiprocessors = multiprocessors
-        self.tilings = {name: choice.tiling for name, choice in chosen.items() if choice.tiling}
-        self.winners = {name: x.winner for name, x in chosen.items() if x.winner and is_current(x)}
+        self.tilings: dict[str, int] = {}
+        self.winners: dict[str, str] = {}
+        self.settled: set[str] = set()  # The classes that have a result for this torch.
+        for name, choice in chosen.items():
+            self.adopt(name, choice)
+
+    def adopt(self, name: str, choice: store.Choice) -> None:
+        if choice.tiling:
+            self.tilings[name] = choice.tiling
+        if is_current(choice):
+            self.settled.add(name)
+            if choice.winner:
+                self.winners[name] = choice.winner
 
 
 def is_current(choice: store.Choice) -> bool:

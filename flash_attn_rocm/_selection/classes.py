@@ -2,6 +2,9 @@
 
 Which tile is fastest depends on the lengths, and on the *fill*: the rows (batch x heads x queries) per multiprocessor.
 So each kind is bounded in both, and is timed near its corners. A candidate may lose at none of them.
+
+Any other call that is long enough to matter has a class that is only raced. Its name has batch x heads, queries and
+keys, rounded up to powers of two: `other 32768x16x16 fp16 d64`.
 """
 
 import operator
@@ -16,6 +19,7 @@ _LEAST_FILL = 128  # With less, part of the GPU is idle, and how much differs fr
 _LONG_TOKENS, _LONG_FILL = 3000, 1024
 _FEW_KEYS = 512
 _VAE_HEAD_SIZE = 512
+_LEAST_SCORES = 2**19  # Per multiprocessor, with at least 256 keys for a row: some 100 microseconds.
 
 
 class Sample(NamedTuple):
@@ -140,7 +144,27 @@ def class_of(
     else:
         is_long = queries >= _LONG_TOKENS and keys >= _LONG_TOKENS and rows >= _LONG_FILL * multiprocessors
         kind = "long" if is_long else "small"
+    if kind is None and not torch.compiler.is_compiling():  # Rounding a symbol would bind the graph to one size.
+        kind = _other_kind(batch * heads, queries, keys, mask_strides, causal, training, multiprocessors)
     return None if kind is None else _name(kind, dtype, operator.index(head_size))
+
+
+def _other_kind(
+    heads: int,
+    queries: int,
+    keys: int,
+    mask_strides: Sequence[int] | None,
+    causal: bool,
+    training: bool,
+    multiprocessors: int,
+) -> str | None:
+    if heads * queries * max(keys, 256) < _LEAST_SCORES * multiprocessors:
+        return None
+    if (causal and (queries != keys or mask_strides is not None)) or (mask_strides and mask_strides[2] != 1):
+        return None
+    mask = "" if mask_strides is None else _masked_kind(*mask_strides) or "head-bias"
+    sizes = "x".join(str(1 << (size - 1).bit_length()) for size in (heads, queries, keys))
+    return " ".join(filter(None, ("other", mask, "causal" * causal, "training" * training, sizes)))
 
 
 def _masked_kind(head_stride: int, query_stride: int, key_stride: int) -> str | None:

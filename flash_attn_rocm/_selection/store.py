@@ -42,6 +42,7 @@ class Choice(NamedTuple):
     winner: str | None = None  # OURS or one of SDPA's back ends, if either is clearly ahead.
     sdpa_ratio: float | None = None  # SDPA's time over that tiling's.
     torch: str = ""  # The version whose SDPA that was.
+    raced: bool = False  # It was timed on one call of a user's, and not by `tune`.
 
 
 class Record(NamedTuple):
@@ -114,6 +115,7 @@ def _parse_choice(name: str, fields: Any) -> Choice:
             )
             and (choice.winner is None or _is_text(choice.winner))
             and _is_text(choice.torch)
+            and type(choice.raced) is bool
         ):
             return choice
     raise UnusableFileError(f'its class "{name}" is damaged')

@@ -14,19 +14,19 @@ import torch
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._functions import checks
 from flash_attn_rocm._native import layout
-from flash_attn_rocm._native.extension import RefusedError
+from flash_attn_rocm._native.extension import RefusedError, kernel_calls
 from flash_attn_rocm._native.options import MERGED_HEADS, Options, changed, needs
 from flash_attn_rocm._native.passes import Choice, Chooser, MaskFacts, Sizes, Use
 from flash_attn_rocm._passes import autograd, availability, direct, dropout, replay
 from flash_attn_rocm._selection import choices, classes, store
 from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import run_while_tracing, surely
-from flash_attn_rocm.integrations import torch_backends
+from flash_attn_rocm.integrations import host, race, torch_backends
 
 _Result = TypeVar("_Result")
 
 NOT_PLAIN = "tensor type", "nested and sparse tensors, and subclasses, bring their own attention"
-_TUNED = "tuning", "`tune` found SDPA faster for them on this GPU"
+_TUNED = "tuning", "SDPA was timed as faster for them on this GPU"
 _KEYS_THAT_HIDE_A_COPY = 2048
 # Per multiprocessor. SDPA does not cut its launches as we do, and Windows resets a GPU that is busy for two seconds.
 _MOST_SDPA_FLOPS = 250 * 10**9 if sys.platform == "win32" else None
@@ -48,6 +48,11 @@ def fallback_calls() -> dict[str, int]:
         return dict(_counts)
 
 
+def count_calls() -> int:
+    """Return a number that grows with every call that reaches us."""
+    return sum(kernel_calls().values()) + sum(fallback_calls().values())
+
+
 @run_while_tracing
 def count_fallback(reason: str, explanation: str) -> None:
     """Record a call that goes to PyTorch. `reason` is a key of fallback_calls(); both must be constants to a tracer."""
@@ -56,6 +61,19 @@ def count_fallback(reason: str, explanation: str) -> None:
         first = _counts[reason] == 1
     if first:
         _logger.warning("flash_attn_rocm leaves some attention calls to PyTorch (%s): %s", reason, explanation)
+
+
+def hand_over(fallback: Callable[[], _Result], reason: str, explanation: str) -> _Result:
+    """Count the call and run it without us, even if it ends in a function that we have replaced."""
+    count_fallback(reason, explanation)
+    return host.call_aside(host.HANDED_OVER, fallback)
+
+
+def stand_aside(fallback: Callable[[], _Result]) -> _Result:
+    """Run a call for which host.standing_aside() holds."""
+    if host.standing_aside() == host.HANDED_OVER:
+        return fallback()
+    return hand_over(fallback, "switched off", "a node asks for another attention")
 
 
 def is_plain(tensor: object) -> bool:
@@ -72,17 +90,23 @@ def is_plain(tensor: object) -> bool:
 
 
 def choose(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
-    """A chooser that refuses wherever `attend` might decide against our kernels."""
+    """A chooser that refuses wherever `attend` might decide against our kernels, or race them."""
+    if (index := use[1]) >= 0:
+        winners, races = choices.on_gpu(index).winners, host.policy.races
+        name = choices.class_of(use, sizes, mask, bool(use[6])) if winners or races else None
+        winner = winners.get(name or "")
+        if winner != store.OURS and (winner or torch_backends.is_cdna(index) or (races and race.is_due(index, name))):
+            raise RefusedError
+    return choose_without_sdpa(use, sizes, mask, order)
+
+
+def choose_without_sdpa(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
+    """The same for a caller that keeps a call with us even where SDPA is faster."""
     _, index, dtype, head_size, value_head_size, _, training = use
     if training and torch_backends.only_math_is_enabled():
         raise RefusedError
-    if index >= 0:
-        if availability.problems.get((index, dtype, head_size, value_head_size), "unknown") is not None:
-            raise RefusedError
-        winners = choices.on_gpu(index).winners
-        winner = winners.get(choices.class_of(use, sizes, mask, bool(training)) or "") if winners else None
-        if winner != store.OURS and (winner is not None or torch_backends.is_cdna(index)):
-            raise RefusedError
+    if index >= 0 and availability.problems.get((index, dtype, head_size, value_head_size), "unknown") is not None:
+        raise RefusedError
     return choices.choose(use, sizes, mask, order)
 
 
@@ -134,7 +158,8 @@ def attend(
         function: Records an eager call that needs gradients.
         is_prepared: The caller has been through attend_directly, refuse_tensors and autocast already.
     """
-    out, refusal = None if is_prepared else attend_directly(q, k, v, options), None
+    chooser = choose if fallback_is_sdpa else choose_without_sdpa
+    out, refusal = None if is_prepared else attend_directly(q, k, v, options, 0, chooser), None
     if out is None and not is_prepared:
         refusal = refuse_tensors((q, k, v) if options.attn_mask is None else (q, k, v, options.attn_mask))
         if refusal is None:
@@ -150,8 +175,7 @@ def attend(
         raise NotImplementedError(
             f"flash_attn_rocm cannot run this call ({refusal[1]}), and its fallback lacks {names}"
         )
-    count_fallback(*refusal)
-    return fallback()
+    return hand_over(fallback, *refusal)
 
 
 def _decide_and_attend(
@@ -175,11 +199,7 @@ def _decide_and_attend(
         refusal = refuse_gradients(views[0], views[2], options, drops or needs_gradients)
         if refusal is not None and drops:
             _note_switch()
-    if refusal is None and q.is_cuda:
-        refusal = _refuse_on_a_gpu(
-            *views, options, drops, drops or needs_gradients, fallback_is_sdpa, fallback_is_fused
-        )
-    if refusal is not None and refusal != _TUNED:
+    if refusal is not None:
         return None, refusal
 
     if needs_gradients and mask is not None and not torch.compiler.is_compiling() and mask.is_inference():
@@ -189,8 +209,11 @@ def _decide_and_attend(
         options = checks.checked_options(views[0], views[1], views[0].shape[0], options)
     except (TypeError, ValueError) as error:  # PyTorch either allows more, or has its own words for the mistake.
         return None, ("arguments", "they are not valid here" if torch.compiler.is_compiling() else str(error))
-    if refusal is not None:
-        return _attend_by_sdpa(*views, options), None
+    if q.is_cuda:
+        training = drops or needs_gradients
+        refusal = _refuse_on_a_gpu(*views, options, drops, training, fallback_is_sdpa, fallback_is_fused)
+        if refusal is not None:
+            return (_attend_by_sdpa(*views, options), None) if refusal == _TUNED else (None, refusal)
     return autograd.attend(q, k, v, dropout.with_seed(q, options), needs_gradients, False, function)[0], None
 
 
@@ -206,38 +229,34 @@ def _refuse_on_a_gpu(
 ) -> tuple[str, str] | None:
     (_, queries, heads, head_size), (_, keys, key_heads, value_head_size) = q.shape, v.shape
     index, causal, mask = q.device.index, bool(options.causal), options.attn_mask
-    sdpa_could = fallback_is_sdpa and not needs(options) & ~_SDPA_SUPPORTS and not (causal and mask is not None)
+    # operator.index and the conditional expressions make constants of a tracer's symbols.
+    head_size, value_head_size = operator.index(head_size), operator.index(value_head_size)
+    kind = (q.dtype, head_size, value_head_size, mask is not None, causal, not surely(heads == key_heads), training)
+    is_known_to_sdpa = not needs(options) & ~_SDPA_SUPPORTS and not (causal and mask is not None)
     is_timed = not causal or surely(queries == keys) or (surely(queries == 1) and not options.top_left)
-    sdpa_could = sdpa_could and (is_timed or options.top_left)
+    sdpa_could = fallback_is_sdpa and is_known_to_sdpa and head_size <= host.policy.widest_sdpa_head
     tuned_class, suits_sdpa = None, False
-    if sdpa_could and is_timed and (count := _multiprocessors_if_tuned(index)) and not drops and _has_a_class(q, k):
+    if (
+        is_known_to_sdpa
+        and is_timed
+        and (count := _multiprocessors_if_tuned(index))
+        and not drops
+        and _has_a_class(q, k)
+    ):
         tuned_class = classes.class_of_tensors(q, k, v, mask, causal, training, count)
-        if tuned_class is not None and _suits_sdpa(q, k, v, mask, training, count):
+        if sdpa_could and tuned_class is not None and _suits_sdpa(q, k, v, mask, training, count):
             suits_sdpa = True
-    # operator.index and the conditional expression make constants of a tracer's symbols.
-    return _refuse_gpu(
-        index,
-        True if sdpa_could and fallback_is_fused else False,  # noqa: SIM210
-        tuned_class,
-        suits_sdpa,
-        q.dtype,
-        operator.index(head_size),
-        operator.index(value_head_size),
-        mask is not None,
-        causal,
-        not surely(heads == key_heads),
-        training,
-    )
+        if host.policy.races and fallback_is_sdpa and tuned_class is not None and not torch.compiler.is_compiling():
+            race.run(tuned_class, q, k, v, options, torch_backends.Kind(*kind) if suits_sdpa else None)
+    fallback_could = True if sdpa_could and (is_timed or options.top_left) and fallback_is_fused else False  # noqa: SIM210
+    return _refuse_gpu(index, fallback_could, tuned_class, suits_sdpa, *kind)
 
 
 def _attend_by_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options) -> torch.Tensor:
     """The very call that won. The fallback might be another: on its own shapes, SDPA may take its math back end."""
-    out = torch_backends.attend(q, k, v, options.attn_mask, options.causal, options.softmax_scale)
+    out = torch_backends.attend(q, k, v, options.attn_mask, options.causal, options.softmax_scale, options.out_order)
     count_fallback(*_TUNED)
-    out = layout.in_axes(out, options.out_axes)
-    if options.out_order == layout.TOKEN_MAJOR:
-        return out
-    return layout.new_out(q, v, options.out_axes, options.out_order).copy_(out)
+    return layout.in_axes(out, options.out_axes)
 
 
 @run_while_tracing
@@ -309,7 +328,7 @@ def _is_wider(q: torch.Tensor, v: torch.Tensor, head_size: int) -> bool:
 def _multiprocessors_if_tuned(index: int) -> int:
     """An exported program is for other machines too, and for lengths of any class."""
     tuning = choices.on_gpu(index)
-    return tuning.multiprocessors if tuning.winners and not torch.compiler.is_exporting() else 0
+    return tuning.multiprocessors if (tuning.winners or host.policy.races) and not torch.compiler.is_exporting() else 0
 
 
 def _has_a_class(q: torch.Tensor, k: torch.Tensor) -> bool:
@@ -331,31 +350,23 @@ def _suits_sdpa(
         return False
     if attn_mask is not None and attn_mask.dtype not in (torch.bool, q.dtype):
         return False
-    if queries > 1 and heads > 1 and q.stride(1) < q.stride(2) and keys < _KEYS_THAT_HIDE_A_COPY:
-        return False  # Its output would be head-major like q, and ours is not.
+    # Its output would be head-major like q, and ours is not. A host that races would pay for that copy without us too.
+    is_head_major = not host.policy.races and queries > 1 and heads > 1 and q.stride(1) < q.stride(2)
+    if is_head_major and keys < _KEYS_THAT_HIDE_A_COPY:
+        return False
     flops = (10 if needs_gradients else 4) * batch * heads * queries * keys * head_size
     return _MOST_SDPA_FLOPS is None or flops <= _MOST_SDPA_FLOPS * multiprocessors
 
 
 @run_while_tracing
 def _refuse_gpu(
-    index: int,
-    fallback_could: bool,
-    tuned_class: str | None,
-    suits_sdpa: bool,
-    dtype: torch.dtype,
-    head_size: int,
-    value_head_size: int,
-    masked: bool,
-    causal: bool,
-    grouped: bool,
-    needs_gradients: bool,
+    index: int, fallback_could: bool, tuned_class: str | None, suits_sdpa: bool, *fields: Any
 ) -> tuple[str, str] | None:
-    kind = torch_backends.Kind(dtype, head_size, value_head_size, masked, causal, grouped, needs_gradients)
+    kind = torch_backends.Kind(*fields)
     winner = None if tuned_class is None else choices.on_gpu(index).winners.get(tuned_class)
     if suits_sdpa and winner not in (None, store.OURS) and winner == torch_backends.backend_for(index, kind):
         return _TUNED
     if fallback_could and winner != store.OURS and torch_backends.is_ahead(index, kind):
         return "cdna", "on this GPU it has kernels that AMD has tuned, and ours are untuned"
-    problem = availability.gpu_problem(index, dtype, head_size, value_head_size)
+    problem = availability.gpu_problem(index, kind.dtype, kind.head_size, kind.value_head_size)
     return None if problem is None else (f"cuda:{index}", problem)

@@ -13,7 +13,7 @@ from flash_attn_rocm._native.passes import UNGROUPED
 from flash_attn_rocm._passes import autograd
 from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import surely
-from flash_attn_rocm.integrations import overrides, patch, routing, sdpa_backends, sdpa_shapes
+from flash_attn_rocm.integrations import host, overrides, patch, routing, sdpa_backends, sdpa_leftovers, sdpa_shapes
 from flash_attn_rocm.integrations.sdpa_backends import MATH
 from flash_attn_rocm.integrations.torch_backends import torch_sdpa
 
@@ -28,6 +28,8 @@ def _overridable(attend: Callable[_Parameters, torch.Tensor]) -> Callable[_Param
 
     @functools.wraps(attend)
     def ours(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
+        if host.standing_aside():
+            return routing.stand_aside(lambda: torch_sdpa(*args, **kwargs))
         if private.count_function_modes() and private.has_function_modes():
             if private.pop_function_mode is None:
                 routing.count_fallback("transform", "this torch does not let a function mode see our call")
@@ -91,7 +93,7 @@ def _attend_with_care(
 
     def fallback() -> torch.Tensor:
         mask = attn_mask if bottom_right is None else bottom_right._materialize(query.device)
-        return torch_sdpa(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return sdpa_leftovers.attend(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
 
     refusal = routing.refuse_tensors((query, key, value) if attn_mask is None else (query, key, value, attn_mask))
     if refusal is None and is_causal and attn_mask is not None:  # Only some of PyTorch's back ends refuse it.

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._machine import gpus
+from flash_attn_rocm._native import layout
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import self_check
 from flash_attn_rocm._torch import private
@@ -56,10 +57,12 @@ def attend(
     mask: torch.Tensor | None,
     causal: bool,
     scale: float | None = None,
+    order: int = layout.TOKEN_MAJOR,
 ) -> torch.Tensor:
     """SDPA in flash_attn_func's layout: the call that `tune` times, and that the integrations make where it won."""
     q, k, v, mask, causal, grouped = _sdpa_arguments(q, k, v, mask, causal)
-    return torch_sdpa(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped).transpose(1, 2).contiguous()
+    out = torch_sdpa(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+    return layout.in_order(out.transpose(1, 2), order)
 
 
 def fused_backend(

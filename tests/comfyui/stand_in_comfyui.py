@@ -1,5 +1,9 @@
-"""Our own statement of what ComfyUI does with a custom node. As a script, it starts up and prints what it found."""
+"""Our own statement of what ComfyUI does with a custom node. As a script, it starts up and prints what it found.
 
+The modules that it then imports are in stand_in/.
+"""
+
+import contextlib
 import copy
 import functools
 import importlib.util
@@ -10,11 +14,16 @@ import types
 from pathlib import Path
 
 OVERRIDE = "optimized_attention_override"
+_MODULES = (
+    "comfy.model_management",
+    "comfy.ldm.modules.diffusionmodules.model",
+    "comfy.ldm.modules.attention",
+    "execution",
+)
 
-# The part of ComfyUI's attention module that concerns us: one import, which is fatal under the flag.
+# Nodes repeat this import of ComfyUI's, which is fatal under the flag.
 ATTENTION_MODULE = """
 import sys
-import bystander
 try:
     from flash_attn import flash_attn_func
 except ImportError:
@@ -50,13 +59,25 @@ class Patcher:
 
     def __init__(self, model=None):
         self.model, self.model_options = model, {"transformer_options": {}}
-        self._patches, self._displaced = {}, {}
+        self._patches, self._displaced, self._wrappers = {}, {}, {}
 
     def clone(self):
         twin = copy.copy(self)
         twin.model_options = {key: dict(value) for key, value in self.model_options.items()}
-        twin._patches = dict(self._patches)
+        twin._patches, twin._wrappers = dict(self._patches), dict(self._wrappers)
         return twin
+
+    def add_wrapper_with_key(self, kind, key, wrapper):
+        self._wrappers[kind, key] = (*self._wrappers.get((kind, key), ()), wrapper)
+
+    def remove_wrappers_with_key(self, kind, key):
+        self._wrappers.pop((kind, key), None)
+
+    def sample(self, work):
+        for wrappers in self._wrappers.values():
+            for wrapper in wrappers:
+                work = functools.partial(wrapper, work)
+        return work()
 
     def set_model_optimized_attention(self, backend):
         def optimized_attention_override(_default, *args, **kwargs):
@@ -97,27 +118,30 @@ def _load(path):
     return module
 
 
-def _start(root, *flags):
-    device = "mps" if "--mps" in flags else "cpu"
+def _start(root):
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
-    host = host_modules("--use-flash-attention" in flags, lambda: importlib.import_module("torch").device(device))
-    sys.modules["comfy.cli_args"] = host["comfy.cli_args"]
+    sys.path.append(str(Path(__file__).with_name("stand_in")))
+    importlib.import_module("comfy.cli_args")
     folders = sorted(Path(root, "custom_nodes").iterdir())
     for folder in folders:
         if (folder / "prestartup_script.py").exists():
             _load(folder / "prestartup_script.py")
     found = {"visible before": bool(importlib.util.find_spec("flash_attn")), "torch came early": "torch" in sys.modules}
 
-    sys.modules.update(host)
-    attention = sys.modules["comfy.ldm.modules.attention"] = types.ModuleType("comfy.ldm.modules.attention")
-    exec(ATTENTION_MODULE, vars(attention))
-    nodes = [getattr(_load(folder / "__init__.py"), "NODE_CLASS_MAPPINGS", {}) for folder in folders]
+    management, _, attention, execution = map(importlib.import_module, _MODULES)
+    packs = [_load(folder / "__init__.py") for folder in folders]
+    nodes = [getattr(pack, "NODE_CLASS_MAPPINGS", {}) for pack in packs]
+    for prompt in (pack.prompt for pack in packs if hasattr(pack, "prompt")):
+        found["prompt"] = execution.PromptExecutor().execute(prompt)
+        with contextlib.suppress(ZeroDivisionError):
+            execution.PromptExecutor().execute(lambda: 1 / 0)
     function = getattr(attention, "flash_attn_func", None)
     found |= {
         "nodes": sorted(set().union(*nodes)),
         "flag": sys.modules["comfy.cli_args"].args.use_flash_attention,
         "provider": function and function.__module__.partition(".")[0],
         "visible to a bystander": sys.modules["bystander"].sees_flash_attn,
+        "fused budget": management.pytorch_attention_flash_attention(),
         "visible after": bool(importlib.util.find_spec("flash_attn")),
     }
     if found["provider"] == "flash_attn_rocm":
@@ -129,4 +153,4 @@ def _start(root, *flags):
 
 
 if __name__ == "__main__":
-    _start(*sys.argv[1:])
+    _start(sys.argv[1])

@@ -14,9 +14,8 @@ import torch
 
 import flash_attn_rocm
 from comfyui import stand_in_comfyui
-from flash_attn_rocm.__main__ import main
 from flash_attn_rocm._native import devices
-from flash_attn_rocm.integrations.comfyui import installer, prestartup, status
+from flash_attn_rocm.integrations.comfyui import flash_flag, installer, status
 
 FLAG = "--use-flash-attention"
 NODES = ["FlashAttnRocmModel", "FlashAttnRocmVAE"]
@@ -24,30 +23,28 @@ PACKAGE = Path(flash_attn_rocm.__file__).parent
 TESTS = Path(__file__).parents[1]
 
 
-@pytest.fixture
-def root(tmp_path):
-    """A ComfyUI folder with our shim. Its `packages` holds a copy of ours, and a library that looks for flash_attn."""
-    root = tmp_path / "Comfy UI é"
-    (root / "custom_nodes").mkdir(parents=True)
-    assert main(["comfyui", "install", str(root)]) == 0
-    shutil.copytree(PACKAGE, root / "packages" / PACKAGE.name, ignore=shutil.ignore_patterns("code_objects"))
-    bystander = "import importlib.util\nsees_flash_attn = bool(importlib.util.find_spec('flash_attn'))"
-    (root / "packages" / "bystander.py").write_text(bystander)
-    return root
-
-
-def start(root, *flags, with_torch=True):
+def start(root, *flags, with_torch=True, **variables):
     """-S keeps an installed flash_attn_rocm from standing in for the copy."""
     folders = [root / "packages", *([Path(torch.__file__).parents[1]] if with_torch else [])]
+    if not with_torch:
+        (root / "packages" / "torch.py").write_text("device = str")
+    if not any(flag.startswith("--device=cuda") for flag in flags):
+        flags = (*flags, "--cpu")
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), "PYTHONUTF8": "1"}
-    command = [sys.executable, "-S", stand_in_comfyui.__file__, root, *flags]
-    done = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", check=False)
+    command = [
+        sys.executable,
+        *(() if "FAKED_RADEON" in variables else ("-S",)),
+        stand_in_comfyui.__file__,
+        root,
+        *flags,
+    ]
+    done = subprocess.run(command, env=environment | variables, capture_output=True, encoding="utf-8", check=False)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), done.stderr
 
 
 def start_up_line(routes):
-    return f"INFO flash_attn_rocm {flash_attn_rocm.__version__} uses the CPU kernels, through {routes}.\n"
+    return f"INFO flash_attn_rocm {flash_attn_rocm.__version__} uses the CPU kernels, {routes}.\n"
 
 
 def add_node(root, name, source):
@@ -71,15 +68,16 @@ def test_the_flag_reaches_our_kernel(root):
         "visible before": False,
         "visible to a bystander": True,
         "visible after": True,
+        "fused budget": True,
     }
-    assert log == start_up_line("its nodes and --use-flash-attention")
+    assert log == start_up_line("for all attention")
 
 
 def test_under_the_flag_nodes_and_libraries_find_the_whole_flash_attn(root):
     add_node(root, "Repeater", stand_in_comfyui.ATTENTION_MODULE)
     add_node(root, "Importer", (TESTS / "compat" / "importer.py").read_text())
     found, log = start(root, FLAG)
-    assert log == start_up_line("its nodes and --use-flash-attention")
+    assert log == start_up_line("for all attention")
     assert found["nodes"] == [*NODES, "Importer", "Repeater"]
 
 
@@ -89,28 +87,28 @@ def test_a_node_that_repeats_the_import_survives_a_device_without_kernels(root, 
     add_node(root, "Sceptic", "import importlib.metadata as m\nassert not list(m.distributions(name='flash_attn'))")
     if compat:
         add_compat(root)
-    found, log = start(root, FLAG, "--mps")
+    found, log = start(root, FLAG, "--device=mps")
     assert (found["nodes"], found["flag"]) == ([*NODES, "Repeater", "Sceptic"], False)
     assert found["visible to a bystander"] == found["visible after"] == compat
     assert log.count("--use-flash-attention is ignored") == 1
 
 
-def test_without_the_flag_there_are_only_the_nodes(root):
+def test_without_the_flag_there_is_no_flash_attn(root):
     found, log = start(root)
     assert (found["nodes"], found["provider"], found["visible after"]) == (NODES, None, False)
-    assert log == start_up_line("its nodes")
+    assert log == start_up_line("for all attention")
 
 
 def test_a_real_flash_attn_keeps_the_flag(root):
     (root / "packages" / "flash_attn.py").write_text("def flash_attn_func(): ...")
     found, log = start(root, FLAG)
     assert (found["nodes"], found["provider"], found["visible after"]) == (NODES, "flash_attn", True)
-    assert log == start_up_line("its nodes; --use-flash-attention uses the flash_attn that is installed")
+    assert log == start_up_line("only through its nodes, since --use-flash-attention asks for another attention")
 
 
 def test_our_own_compat_does_not(root):
     add_compat(root)
-    assert start(root, FLAG)[1] == start_up_line("its nodes and --use-flash-attention")
+    assert start(root, FLAG)[1] == start_up_line("for all attention")
 
 
 def test_a_leftover_folder_is_not_a_real_flash_attn(root):
@@ -159,8 +157,8 @@ def test_the_folder_that_an_earlier_release_installed_still_works(root):
     shutil.copytree(TESTS / "comfyui" / "samples" / "first_release", root / "custom_nodes" / installer.FOLDER)
     add_node(root, "Repeater", stand_in_comfyui.ATTENTION_MODULE)
     found, log = start(root, FLAG)
-    assert (found["nodes"], found["kernel calls"]) == ([*NODES, "Repeater"], 1)
-    assert log == start_up_line("its nodes and --use-flash-attention")
+    assert (found["nodes"], found["kernel calls"], found["fused budget"]) == ([*NODES, "Repeater"], 1, True)
+    assert log == start_up_line("for all attention")
 
 
 @pytest.fixture
@@ -196,7 +194,7 @@ def test_the_line_names_the_gpu_and_its_kernels(radeon, caplog, target, unit):
 def test_a_gpu_without_kernels_keeps_its_default_attention_and_gets_the_fix(radeon, caplog):
     radeon("gfx1030", built="gfx1100")
     with pytest.raises(ImportError):
-        prestartup.FlashAttnForComfyUI().exec_module(types.ModuleType("flash_attn"))
+        flash_flag.Finder().exec_module(types.ModuleType("flash_attn"))
     assert not sys.modules["comfy.cli_args"].args.use_flash_attention
     status.log_line()
     assert [record.levelname for record in caplog.records] == ["WARNING", "WARNING"]

@@ -43,7 +43,8 @@ def tuning(device: str) -> dict[str, Any]:
         return found | {"note": f"{path} is ignored: {error}"}
     if record is None:
         return found
-    found |= {"date": record.date, "classes": len(record.classes)}
+    if tuned := sum(not choice.raced for choice in record.classes.values()):
+        found |= {"date": record.date, "classes": tuned}
     if not all(map(choices.is_current, record.classes.values())):
         found["note"] = "SDPA was timed under another torch"
     return found

@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import statistics
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,12 +13,11 @@ from flash_attn_rocm._cli.bench.checks import GradientCheck, OutputCheck
 from flash_attn_rocm._cli.bench.workloads import MASKS, Workload
 from flash_attn_rocm._passes.availability import is_out_of_memory
 from flash_attn_rocm._selection import choices, classes, self_check, store
+from flash_attn_rocm._selection.verdict import SDPA, decide
 from flash_attn_rocm.integrations import torch_backends
 
-SDPA = -1  # The other candidates are the tilings.
 _ROUNDS = 15
-# How far ahead a challenger must be on average. SDPA's is wider, since its layouts and masks vary more.
-_TILING_MARGIN, _SDPA_MARGIN = 1.03, 1.05
+_SDPA_MARGIN = 1.05  # Wider than a tiling's, since its layouts and masks vary more.
 
 
 def workload_for(tuned: classes.Class, sample: classes.Sample, multiprocessors: int) -> Workload:
@@ -84,7 +82,7 @@ class Contest:
         try:
             for sample in self._class.kind.samples:
                 self._time(workload_for(self._class, sample, self._tuning.multiprocessors))
-            choice = decide(self._seconds, self._backend, SDPA in self.faults)
+            choice = decide(self._seconds, self._backend, SDPA in self.faults, _SDPA_MARGIN)
         finally:
             self._tuning.tilings[name] = choice.tiling if choice else 0  # A training class runs the forward winners.
         return choice
@@ -130,28 +128,3 @@ class Contest:
             self.faults[candidate] = "wrong result"
             return None
         return set(collections.Counter(flash_attn_rocm.kernel_calls()) - before)
-
-
-def decide(seconds: dict[int, list[float]], backend: str | None, sdpa_is_faulty: bool) -> store.Choice | None:
-    """`seconds` has each sound candidate's time on each sample. One that is not positive says nothing."""
-    timed = {candidate: times for candidate, times in seconds.items() if all(time > 0 for time in times)}
-    if 0 in seconds and 0 not in timed:
-        return store.Choice(torch=str(torch.__version__))
-    seconds = timed
-
-    def lead(first: int, second: int) -> float:
-        return statistics.geometric_mean(b / a for a, b in zip(seconds[first], seconds[second], strict=True))
-
-    def beats(first: int, second: int, margin: float) -> bool:
-        never_behind = all(a <= b for a, b in zip(seconds[first], seconds[second], strict=True))
-        return never_behind and lead(first, second) >= margin
-
-    tilings = [x for x in seconds if x != SDPA and (x == 0 or 0 not in seconds or beats(x, 0, _TILING_MARGIN))]
-    if not tilings:
-        return None
-    best = min(tilings, key=lambda tiling: statistics.geometric_mean(seconds[tiling]))
-    choice = store.Choice(best, round(lead(best, 0), 3) if 0 in seconds else None, torch=str(torch.__version__))
-    if SDPA not in seconds:
-        return choice._replace(winner=store.OURS if sdpa_is_faulty else None)
-    winner = backend if beats(SDPA, best, _SDPA_MARGIN) else store.OURS if beats(best, SDPA, _SDPA_MARGIN) else None
-    return choice._replace(winner=winner, sdpa_ratio=round(lead(best, SDPA), 3))

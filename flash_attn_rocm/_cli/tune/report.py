@@ -16,9 +16,11 @@ def heading(index: int, key: store.Key) -> str:
 
 def results(record: store.Record) -> str:
     chosen = {x.name: record.classes[x.name] for x in classes.CLASSES if x.name in record.classes}
+    tuned = sum(not x.raced for x in chosen.values())
+    chosen |= {name: x for name, x in record.classes.items() if x.raced}
     rows = [
         (
-            name,
+            f"{name}, raced" if x.raced else name,
             f"tiling {x.tiling}" if x.tiling else "default",
             _ratio(x.speedup if x.tiling else None),
             _ratio(x.sdpa_ratio),
@@ -27,7 +29,7 @@ def results(record: store.Record) -> str:
         for name, x in chosen.items()
     ]
     tiled, routed = sum(x.tiling > 0 for x in chosen.values()), sum(_route(x) != "" for x in chosen.values())
-    counts = f"{len(chosen)} of {len(classes.CLASSES)} classes"
+    counts = f"{tuned} of {len(classes.CLASSES)} classes" + f", and {len(chosen) - tuned} raced" * (tuned < len(chosen))
     parts = [
         table(("class", "our fastest", "over default", "over SDPA", "integrations use"), *rows),
         "A ratio is the other's time over that of our fastest: above 1, ours is faster.",

@@ -13,10 +13,11 @@ from flash_attn_rocm._cli import terminal
 from flash_attn_rocm._cli.bench import DOCTOR, measure
 from flash_attn_rocm._cli.bench.device import choose as choose_device
 from flash_attn_rocm._cli.tune import report
-from flash_attn_rocm._cli.tune.contest import SDPA, Contest
+from flash_attn_rocm._cli.tune.contest import Contest
 from flash_attn_rocm._machine import build_info
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import choices, classes, store
+from flash_attn_rocm._selection.verdict import SDPA
 
 _AIMED_SECONDS, _MOST_SECONDS = 50, 100
 _PATIENCE_WITH_REPEATS = 3  # Both are so many times longer where each timing takes many calls.
@@ -80,7 +81,9 @@ def _tune(index: int, key: store.Key, path: Path) -> int:
     """Each class is saved as it ends, so that not even a crash of the driver loses it. Returns the exit status."""
     _tell_of(store.make_room(path, key))
     earlier = store.read(path, key)
-    current = {name for name, choice in earlier.classes.items() if choices.is_current(choice)} if earlier else set()
+    current = (
+        {name for name, x in earlier.classes.items() if choices.is_current(x) and not x.raced} if earlier else set()
+    )
     waiting = sorted(classes.CLASSES, key=lambda tuned: tuned.name in current)  # What an earlier run left comes first.
     finished: dict[str, store.Choice] = {}
     patience = _PATIENCE_WITH_REPEATS if measure.least_seconds() else 1

@@ -13,8 +13,8 @@ from flash_attn_rocm._machine import variables
 def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = subparsers.add_parser(
         "comfyui",
-        help="add the nodes to a ComfyUI, or remove them",
-        description="Adds two nodes and --use-flash-attention to a ComfyUI. Run it with ComfyUI's own Python.",
+        help="add the node pack to a ComfyUI, or remove it",
+        description="Makes ours the attention of a ComfyUI. Run it with ComfyUI's own Python.",
     )
     parser.add_argument("action", type=variables.word, choices=("install", "uninstall"))
     # A path that is pasted without quotes arrives split at its spaces.

@@ -11,14 +11,32 @@ from flash_attn_rocm._native.options import HEADS_FIRST, MERGED_HEADS, Options, 
 from flash_attn_rocm._native.passes import UNGROUPED
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm._torch import private
-from flash_attn_rocm.integrations import routing, torch_backends
+from flash_attn_rocm.integrations import host, routing, sdpa_leftovers
 
 Attention = Callable[..., torch.Tensor]
 
 # ComfyUI's own functions that end in SDPA, or in a flash_attn that is as well tuned. The others slice matrix products.
-_FUSED = ("attention_pytorch", "attention_flash", "pytorch_attention")
+_FUSED = ("attention_pytorch", "attention_flash", "attention_xformers", "pytorch_attention")
 # How the name ends of an override that ModelPatcher makes from a plain back end.
 _BACKEND_OVERRIDE = "set_model_optimized_attention.<locals>.optimized_attention_override"
+# Keywords that ComfyUI's contract lacks today, and that would change the result. It has us ignore other unknown ones.
+_MEANINGFUL = frozenset(("is_causal", "causal", "dropout_p", "window_size", "softcap", "sinks", "attn_mask"))
+
+
+def is_back_end(override: object) -> bool:
+    """Whether an override does no more than choose another attention."""
+    return getattr(override, "__qualname__", "").endswith(_BACKEND_OVERRIDE)
+
+
+def in_place_of(original: Attention) -> Attention:
+    """Return ours for the models' contract, under the name of `original`, which gets what we cannot serve."""
+    is_fused = _is_fused(original)
+
+    def ours(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return _model_attention(lambda: original(*args, **kwargs), is_fused, *args, **kwargs)
+
+    ours.__name__ = original.__name__
+    return ours
 
 
 class ModelOverride:
@@ -32,7 +50,7 @@ class ModelOverride:
     """
 
     def __init__(self, earlier: Attention | None) -> None:
-        is_backend = getattr(earlier, "__qualname__", "").endswith(_BACKEND_OVERRIDE)
+        is_backend = is_back_end(earlier)
         self._backend = earlier if is_backend else None
         self._wrapper = None if is_backend else earlier
 
@@ -76,8 +94,13 @@ def _model_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    **_: object,
+    **others: object,
 ) -> torch.Tensor:
+    if host.standing_aside():
+        return routing.stand_aside(fallback)
+    for name, value in others.items():
+        if name in _MEANINGFUL and value is not None and not (isinstance(value, (int, float)) and value == 0):
+            return routing.hand_over(fallback, "arguments", f"{name} is no part of ComfyUI's attention as we know it")
     if mask is not None and mask.ndim == 3:  # Its first axis is the batch, where broadcasting would take the heads.
         mask = mask.unsqueeze(1)
     options = Options(
@@ -87,12 +110,12 @@ def _model_attention(
         heads=0 if skip_reshape else heads,
         out_axes=HEADS_FIRST if skip_output_reshape else MERGED_HEADS,
     )
-    if (out := routing.attend_directly(q, k, v, options, 0 if enable_gqa else UNGROUPED)) is not None:
+    chooser = routing.choose if fallback_is_sdpa else routing.choose_without_sdpa
+    if (out := routing.attend_directly(q, k, v, options, 0 if enable_gqa else UNGROUPED, chooser)) is not None:
         return out
 
     if not (q.ndim == k.ndim == v.ndim == 4 if skip_reshape else _splits_into_heads(q, k, v, heads, enable_gqa)):
-        routing.count_fallback("arguments", "q, k and v are in neither of ComfyUI's layouts")
-        return fallback()
+        return routing.hand_over(fallback, "arguments", "q, k and v are in neither of ComfyUI's layouts")
     if k.shape[0] == v.shape[0] == 1:  # One prompt for the whole batch.
         k, v = (x.expand(q.shape[0], *x.shape[1:]) for x in (k, v))
     return routing.attend(q, k, v, options, fallback=fallback, fallback_is_sdpa=fallback_is_sdpa)
@@ -109,10 +132,12 @@ def _splits_into_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads:
 class VaeAttention:
     """Stands in for a VAE block's `original(q, k, v)`: one head, on [batch, channels, *positions] tensors."""
 
-    def __init__(self, original: Attention) -> None:
-        self._original = original
+    def __init__(self, original: Attention, is_fused: bool = False) -> None:
+        self._original, self._is_fused = original, is_fused or _is_fused(original)
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        if host.standing_aside():
+            return routing.stand_aside(lambda: self._original(q, k, v))
         query, key, value = (x.flatten(2).transpose(1, 2).unsqueeze(2) for x in (q, k, v))
         try:
             return routing.attend(
@@ -121,7 +146,7 @@ class VaeAttention:
                 value,
                 Options(),
                 fallback=lambda: self._original(q, k, v),
-                fallback_is_sdpa=_is_fused(self._original),
+                fallback_is_sdpa=self._is_fused,
                 # A view would be channels-last, and would move the convolutions that follow to other kernels.
                 finish=lambda out: out.squeeze(2).transpose(1, 2).contiguous().view(q.shape),
             )
@@ -153,7 +178,12 @@ def flash_attn_func(
     options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, attn_mask, dropout_p)
     is_routed = not (deterministic or return_attn_probs)
     is_as_given = not private.is_any_autocast_enabled()  # Autocast applies only where SDPA could stand in.
-    if is_routed and is_as_given and (out := routing.attend_directly(q, k, v, options)) is not None:
+    if (
+        is_routed
+        and is_as_given
+        and not host.standing_aside()
+        and (out := routing.attend_directly(q, k, v, options)) is not None
+    ):
         return out
     supported = manifest.PATHS["comfyui_flash"]
     is_dense = q.ndim == k.ndim == v.ndim == 4  # SDPA would accept a varlen batch, and attend along the wrong axis.
@@ -165,7 +195,9 @@ def flash_attn_func(
         mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries) if causal else None
         query, key, value = (x.transpose(1, 2) for x in (q, k, v))
         grouped = q.shape[2] != k.shape[2]
-        out = torch_backends.torch_sdpa(query, key, value, mask, dropout_p, scale=softmax_scale, enable_gqa=grouped)
+        out = sdpa_leftovers.attend(query, key, value, mask, dropout_p, False, softmax_scale, grouped)
         return out.transpose(1, 2).contiguous()
 
+    if host.standing_aside():
+        return routing.stand_aside(sdpa)
     return routing.attend(q, k, v, options, fallback=sdpa, fallback_supports=supported)

@@ -1,10 +1,12 @@
 """The nodes. The shim exports this module's `__all__`; saved workflows hold the node ids and the input names."""
 
 import copy
+import functools
 import inspect
 import logging
 from typing import Any
 
+from flash_attn_rocm.integrations import host, routing
 from flash_attn_rocm.integrations.comfyui import status
 from flash_attn_rocm.integrations.comfyui.attention import ModelOverride, VaeAttention
 
@@ -13,11 +15,15 @@ __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 _OVERRIDE = "optimized_attention_override"
 _VAE_ATTRIBUTES = ("optimized_attention", "optimized_vae_attention")
 _SEARCH_ALIASES = ("flash attention", "flash_attn_rocm", "amd", "radeon", "rocm")
+_SWITCH = {"enabled": ("BOOLEAN", {"default": True, "tooltip": "Off gives ComfyUI's own attention, to compare."})}
+# A sampler's whole run, with its memory budget and its ControlNets; and the model, which other threads may call.
+_SAMPLING, _MODEL_CALL, _WRAPPER_KEY = "outer_sample", "apply_model", "flash_attn_rocm"
+_VAE_METHODS = ("encode", "decode", "encode_tiled", "decode_tiled")
 _logger = logging.getLogger("flash_attn_rocm")
 
 
 class ModelNode:
-    DESCRIPTION = "Runs this model's attention on flash_attn_rocm's exact kernels, masked attention included."
+    DESCRIPTION = "Turns flash_attn_rocm's exact kernels off for this model, or on where another attention was chosen."
     CATEGORY = "model/patch"
     SEARCH_ALIASES = _SEARCH_ALIASES
     FUNCTION = "patch"
@@ -26,20 +32,40 @@ class ModelNode:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:  # noqa: N802
-        return {
-            "required": {"model": ("MODEL", {"tooltip": "The model, after any other node that patches attention."})}
-        }
+        tooltip = "The model, after any other node that patches attention."
+        return {"required": {"model": ("MODEL", {"tooltip": tooltip})}, "optional": _SWITCH}
 
-    def patch(self, model: Any) -> tuple[Any]:
+    def patch(self, model: Any, enabled: bool = True) -> tuple[Any]:
         patched = model.clone()
-        options = patched.model_options.setdefault("transformer_options", {})
-        if not isinstance(options.get(_OVERRIDE), ModelOverride):
-            options[_OVERRIDE] = ModelOverride(options.get(_OVERRIDE))
+        for kind in (_SAMPLING, _MODEL_CALL):
+            patched.remove_wrappers_with_key(kind, _WRAPPER_KEY)
+            if not enabled:
+                patched.add_wrapper_with_key(kind, _WRAPPER_KEY, _switched_off)
+        if enabled:
+            patched.add_wrapper_with_key(_SAMPLING, _WRAPPER_KEY, _warning_if_unreached)
+            options = patched.model_options.setdefault("transformer_options", {})
+            if not isinstance(options.get(_OVERRIDE), ModelOverride):
+                options[_OVERRIDE] = ModelOverride(options.get(_OVERRIDE))
         return (patched,)
 
 
+def _switched_off(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return host.call_aside(host.BY_REQUEST, function, *args, **kwargs)
+
+
+def _warning_if_unreached(sample: Any, /, *args: Any, **kwargs: Any) -> Any:
+    before = routing.count_calls()
+    result = sample(*args, **kwargs)
+    if routing.count_calls() == before:
+        _logger.warning(
+            "flash_attn_rocm's node saw no attention call: this model does not let nodes choose. "
+            "It runs on our kernels where they are ComfyUI's default; see the line that they log at the start."
+        )
+    return result
+
+
 class VaeNode:
-    DESCRIPTION = "Runs this VAE's attention on flash_attn_rocm's exact kernels, which never store the score matrix."
+    DESCRIPTION = "Turns flash_attn_rocm's exact kernels off for this VAE, or on where another attention was chosen."
     CATEGORY = "model/patch"
     SEARCH_ALIASES = _SEARCH_ALIASES
     FUNCTION = "patch"
@@ -48,9 +74,15 @@ class VaeNode:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:  # noqa: N802
-        return {"required": {"vae": ("VAE", {"tooltip": "Any VAE. One without attention blocks passes through."})}}
+        tooltip = "Any VAE. One without attention blocks passes through."
+        return {"required": {"vae": ("VAE", {"tooltip": tooltip})}, "optional": _SWITCH}
 
-    def patch(self, vae: Any) -> tuple[Any]:
+    def patch(self, vae: Any, enabled: bool = True) -> tuple[Any]:
+        if isinstance(vae, _SwitchedOff) == enabled:
+            vae = copy.copy(vae)
+            vae.__class__ = type(vae).__bases__[1] if enabled else _switched_off_class(vae.__class__)
+        if not enabled:
+            return (vae,)
         functions = _vae_attention_functions(vae.patcher) if hasattr(vae, "patcher") else {}
         if not functions:
             _logger.warning("flash_attn_rocm leaves this VAE as it is: it has none of ComfyUI's VAE attention blocks.")
@@ -62,6 +94,21 @@ class VaeNode:
             if not isinstance(function, VaeAttention):
                 patched.patcher.add_object_patch(path, VaeAttention(function))
         return (patched,)
+
+
+class _SwitchedOff:
+    pass
+
+
+@functools.cache
+def _switched_off_class(kind: type) -> type:
+    """A class rather than bound methods, which a later node's copy of the VAE would call on the wrong object."""
+    methods = {x: functools.partialmethod(_call_method, getattr(kind, x)) for x in _VAE_METHODS if hasattr(kind, x)}
+    return type(kind.__name__, (_SwitchedOff, kind), methods)
+
+
+def _call_method(vae: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _switched_off(method, vae, *args, **kwargs)
 
 
 def _vae_attention_functions(patcher: Any) -> dict[str, Any]:
@@ -89,4 +136,6 @@ NODE_DISPLAY_NAME_MAPPINGS = {
     "FlashAttnRocmVAE": "Flash Attention ROCm (VAE)",
 }
 
+host.policy.can_stand_aside = True
 status.log_line()
+status.log_after_prompts()

@@ -1,7 +1,10 @@
-"""The start-up line. Nothing here launches a kernel, since a fault on a GPU can end the process."""
+"""The log's lines: one at the start, and one after each prompt. Nothing here launches a kernel."""
 
+import functools
 import logging
 import sys
+from collections import Counter
+from typing import Any
 
 import torch
 
@@ -9,7 +12,9 @@ from flash_attn_rocm import __version__
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._machine import gpus
 from flash_attn_rocm._native import devices
-from flash_attn_rocm.integrations.comfyui import attention
+from flash_attn_rocm._native.extension import kernel_calls
+from flash_attn_rocm.integrations import race, routing, tally
+from flash_attn_rocm.integrations.comfyui import attention, settings, trial
 
 _logger = logging.getLogger("flash_attn_rocm")
 
@@ -23,6 +28,8 @@ def describe_device() -> str:
         raise RuntimeError(f"there are no kernels for ComfyUI's device, {device}")
     index = torch.cuda.current_device() if device.index is None else device.index
     devices.open_gpu(index)
+    if problem := trial.problem():
+        raise RuntimeError(problem)
     gpu = gpus.describe(index)
     family = manifest.family_of(gpu.target)
     target, unit = gpu.target, family.unit if family else "unknown"
@@ -40,8 +47,35 @@ def log_line() -> None:
 
 
 def _routes() -> str:
-    if not sys.modules["comfy.cli_args"].args.use_flash_attention:
-        return "through its nodes"
-    if getattr(sys.modules.get("comfy.ldm.modules.attention"), "flash_attn_func", None) is attention.flash_attn_func:
-        return "through its nodes and --use-flash-attention"
-    return "through its nodes; --use-flash-attention uses the flash_attn that is installed"
+    why_off = settings.start.why_off or (None if settings.start.has_taken_over else "this ComfyUI is not one it knows")
+    if why_off is None:
+        return "for all attention"
+    has_flag = getattr(sys.modules.get(settings.ATTENTION_MODULE), "flash_attn_func", None) is attention.flash_attn_func
+    flag = " and --use-flash-attention" if has_flag and settings.options().use_flash_attention else ""
+    return f"only through its nodes{flag}, since {why_off}"
+
+
+@functools.cache  # Two node folders may both be ours.
+def log_after_prompts() -> None:
+    """ComfyUI's own hook for a prompt's end is for caches, and would have it hash the inputs of every node."""
+    executor: Any = getattr(sys.modules.get("execution"), "PromptExecutor", None)
+    if executor is None:
+        return
+    execute = executor.execute
+
+    @functools.wraps(execute)
+    def execute_and_log(*args: Any, **kwargs: Any) -> Any:
+        before = _counts()
+        try:
+            return execute(*args, **kwargs)
+        finally:
+            race.allow_retries()
+            kernels, fallbacks = (now - then for now, then in zip(_counts(), before, strict=True))
+            if kernels or fallbacks or settings.start.has_taken_over:
+                _logger.info("flash_attn_rocm: %s.", tally.describe(kernels, fallbacks))
+
+    executor.execute = execute_and_log
+
+
+def _counts() -> tuple[Counter[str], Counter[str]]:
+    return Counter(kernel_calls()), Counter(routing.fallback_calls())

@@ -1,0 +1,105 @@
+"""Makes ours the attention of ComfyUI and of its nodes. Each replaced function keeps the calls that we cannot serve."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from flash_attn_rocm._passes import availability
+from flash_attn_rocm.integrations import host, routing, sdpa
+from flash_attn_rocm.integrations.comfyui import attention, settings, status
+from flash_attn_rocm.integrations.comfyui.attention import Attention
+
+# ComfyUI's answers to these decide its memory budget, and whether nodes with attention code of their own call SDPA.
+_QUESTIONS = ("pytorch_attention_enabled", "pytorch_attention_enabled_vae", "pytorch_attention_flash_attention")
+_WIDEST_MODEL_HEAD = 256  # Above it are VAEs, for which ComfyUI may avoid SDPA where it trusts it with models.
+
+
+def take_over(module: Any) -> None:
+    """Call it for each of the two modules, as soon as it has run."""
+    if settings.start.why_off is not None:
+        return
+    if not settings.start.has_taken_over:
+        _take_over_sdpa(sys.modules["comfy.model_management"])
+        settings.start.has_taken_over = True
+    if module.__name__ == settings.VAE_MODULE:
+        _take_over_vaes(module)
+    else:
+        _take_over_models(module)
+
+
+def as_without_us(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return host.call_aside(host.HANDED_OVER, function, *args, **kwargs)
+
+
+def _take_over_sdpa(management: Any) -> None:
+    status.describe_device()
+    if management.get_torch_device().type == "cpu" and not availability.is_available("cpu"):
+        raise RuntimeError("its CPU kernels do not run")
+    host.policy.can_stand_aside = host.policy.races = True
+    host.policy.avoids_sdpa = not management.pytorch_attention_enabled()
+    if not management.pytorch_attention_enabled_vae():
+        host.policy.widest_sdpa_head = _WIDEST_MODEL_HEAD
+    sdpa.patch_sdpa()
+
+
+def _answer_yes(management: ModuleType) -> None:
+    def yes_unless_aside(own: Callable[[], bool]) -> Callable[[], bool]:
+        return lambda: own() if host.standing_aside() else True
+
+    for name in _QUESTIONS:
+        setattr(management, name, yes_unless_aside(getattr(management, name)))
+
+
+def _take_over_vaes(module: Any) -> None:
+    own = functools.cache(module.vae_attention)  # It logs its choice, which is news only once that runs.
+    is_fused = as_without_us(sys.modules["comfy.model_management"].pytorch_attention_enabled_vae)
+
+    def fallback(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
+        return own()(q, k, v)
+
+    module.vae_attention = lambda: attention.VaeAttention(fallback, is_fused)
+
+
+def _take_over_models(module: Any) -> None:
+    """ComfyUI has chosen its own default by now, so from here on its questions may get our answers."""
+    options, own, own_for_device = settings.options(), module.optimized_attention, module.optimized_attention_for_device
+    if options.use_flash_attention:  # That one would leave to SDPA what we cannot serve, on any GPU.
+        own = module.attention_sub_quad if host.policy.avoids_sdpa else module.attention_pytorch
+    functions = (own, module.attention_pytorch, module.attention_basic, module.attention_sub_quad)
+    ours = {function: _with_other_nodes(module.wrap_attn(attention.in_place_of(function))) for function in functions}
+    if options.use_sage_attention:
+        ours[own] = own
+
+    def for_device(*args: Any, **kwargs: Any) -> Attention:
+        function = as_without_us(own_for_device, *args, **kwargs)
+        return ours.get(function, function)
+
+    module.optimized_attention = module.optimized_attention_masked = ours[own]
+    module.optimized_attention_for_device = for_device
+    _answer_yes(sys.modules["comfy.model_management"])
+
+
+def _with_other_nodes(ours: Attention) -> Attention:
+    """`ours` is in ComfyUI's wrapper, which lets a node's override or a checkpoint's choice come first."""
+
+    @functools.wraps(ours)
+    def attend(*args: Any, **kwargs: Any) -> torch.Tensor:
+        override = (kwargs.get("transformer_options") or {}).get("optimized_attention_override")
+        preferred = getattr(kwargs.get("preferred_attention"), "function", None)
+        if (override is None and preferred is None) or "_inside_attn_wrapper" in kwargs:
+            return ours(*args, **kwargs)
+        before = None if torch.compiler.is_compiling() else routing.count_calls()
+        if attention.is_back_end(override):  # If it chose PyTorch's attention, it means PyTorch's.
+            out = host.call_aside(host.BY_REQUEST, ours, *args, **kwargs)
+        else:
+            out = ours(*args, **kwargs)
+        if before is not None and before == routing.count_calls():
+            routing.count_fallback("override", "a node or the checkpoint has chosen an attention of its own")
+        return out
+
+    vars(attend).update(vars(ours))  # Nodes take `__wrapped__` for the function inside ComfyUI's wrapper.
+    return attend

@@ -1,0 +1,44 @@
+"""What a program that has put us everywhere, as ComfyUI's node pack does, asks of the integrations."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from flash_attn_rocm import _manifest as manifest
+
+_Result = TypeVar("_Result")
+
+# Why calls stand aside: a user has asked for it, or they are part of one that was handed over and counted already.
+BY_REQUEST, HANDED_OVER = 1, 2
+
+
+@dataclasses.dataclass
+class Policy:
+    can_stand_aside: bool = False  # If not, no call reads `_thread`, and so no compiled graph depends on it.
+    races: bool = False  # See race.py.
+    avoids_sdpa: bool = False  # The host would not have sent long sequences to SDPA on this device.
+    widest_sdpa_head: int = manifest.MAX_HEAD_SIZE
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.aside = 0
+
+
+policy, _thread = Policy(), _Thread()
+
+
+def standing_aside() -> int:
+    """Return why this thread's calls are to run as they would without us, or 0."""
+    return _thread.aside if policy.can_stand_aside else 0
+
+
+def call_aside(why: int, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    if not policy.can_stand_aside:
+        return function(*args, **kwargs)
+    before, _thread.aside = _thread.aside, why
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _thread.aside = before

@@ -1,0 +1,3 @@
+class PromptExecutor:
+    def execute(self, prompt):
+        return prompt()
