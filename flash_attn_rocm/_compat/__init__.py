@@ -1,5 +1,5 @@
-"""What programs get under FlashAttention's two import names, `flash_attn` and `flash_attn_2_cuda`.
+"""What programs get under the import names `flash_attn`, `flash_attn_2_cuda` and `sageattention`.
 
-The distribution in compat/, or ComfyUI's flag, loads them from this folder. Within flash_attn/, imports are therefore
+The distributions in compat/, or ComfyUI's flag, load them from this folder. Within flash_attn/, imports are therefore
 relative.
 """

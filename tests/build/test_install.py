@@ -142,6 +142,8 @@ def test_sdist_sees_the_pip_sdk_through_isolation(user, release):
     (sdist,) = release.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
         assert not [name for name in archive.getnames() if name.endswith((".so", ".pyd", ".hsaco", ".pyc"))]
+        carried = {name.partition("/")[2] for name in archive.getnames()}
+        assert carried >= {"compat/pyproject.toml", "compat/sageattention/pyproject.toml"}
     write_program(user.site / "_rocm_sdk_core" / "bin" / "rocminfo", printing("Agent 1\n  Name: gfx803\n"))
     user.pip_install("--force-reinstall", sdist, PYTORCH_ROCM_ARCH="")
     record = user.check()
