@@ -1,8 +1,10 @@
 """The benchmark's checks and report, on shapes too small to say anything about speed."""
 
+import functools
 import itertools
 import re
 import sys
+import types
 from unittest import mock
 from xml.etree import ElementTree
 
@@ -11,11 +13,12 @@ import torch
 
 import flash_attn_rocm
 from flash_attn_rocm.__main__ import main
-from flash_attn_rocm._cli.bench import chart, measure
+from flash_attn_rocm._cli.bench import chart, measure, rivals
 from flash_attn_rocm._cli.bench import run as benchmark
 from flash_attn_rocm._cli.bench.contenders import OURS, SHARED
 from flash_attn_rocm._cli.bench.report import FASTEST, Outcome, Result, ratios_by_group
 from flash_attn_rocm._cli.bench.workloads import BF16, FP16, FP32, MASKS, WORKLOADS, Workload
+from flash_attn_rocm._compat import sageattention
 from flash_attn_rocm._machine import gpus
 from flash_attn_rocm._machine.advice import Gpu
 
@@ -50,7 +53,7 @@ def test_the_report(run):
     host_times = report.partition("### Host time of one eager call")[2].partition("###")[0]
     assert len(re.findall(r"^\| \w[^|]*(\| +[\d.]+ ){3}\|$", host_times, re.MULTILINE)) == 8
     tables = [block.splitlines() for block in report.split("\n\n") if block.startswith("|")]
-    assert len(tables) == len(TINY) + 1
+    assert len(tables) == len(TINY) + 2
     for lines in tables:
         assert re.fullmatch(r"(\| -+:? )+\|", lines[1])
         assert len({line.count("|") for line in lines}) == 1
@@ -87,6 +90,21 @@ def test_choosing_workloads(run):
         run("no-such-shape")
 
 
+@pytest.mark.parametrize(
+    ("typed", "chosen"),
+    [
+        ("SDXL", "sdxl-self-64 sdxl-self-32 sdxl-cross"),
+        ("flux-1024", "flux-1024"),
+        ("vae,sd15-self-1", "sd15-self-16 vae-1024 vae-1024-fp32"),
+        ("mask", "flux-1024-padding flux-1024-bias"),
+    ],
+)
+def test_a_word_is_a_whole_name_or_else_a_beginning(monkeypatch, typed, chosen):
+    monkeypatch.setattr(benchmark, "_run_all", lambda _, found, __: sys.exit(" ".join(x.name for x in found)))
+    with pytest.raises(SystemExit, match=f"^{chosen}$"):
+        main(["bench", typed, "--device", "cpu", "--max-gflop", "inf"])
+
+
 def test_nearby_shapes_take_the_place_of_the_list(run, monkeypatch):
     monkeypatch.setattr(benchmark, "NEARBY_WORKLOADS", BEYOND_FORWARD)
     assert re.findall(r"^### (tiny-\w+)", run("--nearby", "*d*"), re.MULTILINE) == ["tiny-backward", "tiny-paged"]
@@ -94,7 +112,7 @@ def test_nearby_shapes_take_the_place_of_the_list(run, monkeypatch):
 
 def test_backward_packed_and_paged_calls_stand_beside_their_rivals(run, monkeypatch):
     monkeypatch.setattr(benchmark, "WORKLOADS", BEYOND_FORWARD)
-    _, *sections, summary = run().split("### ")
+    _, *sections, _host_times, summary = run().split("### ")
     assert [re.findall(r"^\| ([\w-]+) +\| +\d", section, re.MULTILINE) for section in sections] == [
         ["flash_attn_rocm", "sdpa-flash", "sdpa-math"],
         ["flash_attn_rocm", "ours-dense"],
@@ -145,6 +163,113 @@ def test_one_wrong_row_of_a_gradient_is_found(run, monkeypatch, spoiled):
 def test_a_rival_that_fails_is_left_out(run, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", mock.Mock(side_effect=OSError("broken")))
     assert re.search(r"\| flash_attn_rocm .*- sdpa-flash: broken", run("causal"), re.DOTALL)
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Return a function that puts packages in place for one run."""
+    monkeypatch.setattr(rivals, "_installed", functools.cache(rivals._installed.__wrapped__))
+
+    def install(package, **functions):
+        monkeypatch.setitem(sys.modules, package, types.SimpleNamespace(**functions))
+
+    return install
+
+
+def attend_roughly(q, k, v, mask, noise):
+    """Head-major, with a relative error of `noise`."""
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    return out * (1 + noise * torch.randn_like(out).sign())
+
+
+def fake_kitchen(spoil=lambda out: out):
+    def int8_attention(q, k, v, *, scale=None, attn_mask=None):
+        return spoil(attend_roughly(q, k, v, attn_mask, 0.015))
+
+    return int8_attention
+
+
+def fake_sage_1(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, smooth_k=True, **kwargs):
+    if smooth_k:
+        k.zero_()
+    assert tensor_layout == "NHD"
+    return attend_roughly(*(x.transpose(1, 2) for x in (q, k, v)), None, 0.04).transpose(1, 2)
+
+
+def errors_in(section):
+    rows = [[cell.strip() for cell in line.split("|")] for line in section.splitlines() if line.startswith("|")]
+    return {row[1]: float(row[5]) for row in rows[2:] if row[5]}
+
+
+def test_comfyuis_rivals_race_with_their_errors(run, install, monkeypatch):
+    diffusion = Workload("tiny-diffusion", 70, 50, 40, 2, 3, 3, group="diffusion", dtype=BF16)
+    monkeypatch.setattr(benchmark, "WORKLOADS", (diffusion, TINY[3], TINY[0]))
+    monkeypatch.setattr(rivals, "_SLICE_BYTES", 10_000)  # Several slices, and a shorter last one.
+    install("comfy_kitchen", int8_attention=fake_kitchen())
+    install("sageattention", sageattn=fake_sage_1)
+    _, plain, masked, causal, *_, summary = run().split("### ")
+    found = errors_in(plain)
+    assert (found["comfy-kitchen"], found["sageattention"]) == pytest.approx((1.5, 4), rel=0.1)
+    assert 0.1 < found["sliced"] < 0.3 > found[OURS] > 0.1  # The rounding of bf16.
+    assert errors_in(masked)["comfy-kitchen"] == pytest.approx(1.5, rel=0.01)
+    assert errors_in(masked)["sliced"] < 1e-3
+    assert "- sageattention: not tried: it would ignore the mask" in masked
+    assert not re.search("kitchen|sage|sliced", causal)
+    assert re.search(r"comfy-kitchen \| +sageattention \| +sliced \|", summary)
+
+
+def test_a_sageattention_that_names_the_mask_gets_it(run, install):
+    install(
+        "sageattention", sageattn=lambda *x, attn_mask, **rest: sageattention.sageattn(*x, attn_mask=attn_mask, **rest)
+    )
+    assert errors_in(run("tiny-bias").split("### ")[1])["sageattention"] < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("spoil", "note"),
+    [
+        (torch.zeros_like, r"wrong result \(error 100%\)"),
+        (lambda out: out * 1.1, r"wrong result \(error 10[.%]"),
+        (lambda out: out.index_put([torch.tensor(0)] * 3, out[0, 0, 0] * 0.7), r"wrong result \(error [2-7]\."),
+        (lambda out: out.index_fill(2, torch.tensor([2]), torch.nan), "wrong result"),
+        (lambda out: out[..., :5], "The size of tensor"),
+    ],
+    ids=["zeros", "too rough", "one row", "nan outside the sample", "shape"],
+)
+def test_an_approximate_rivals_garbage_is_never_timed(run, install, spoil, note):
+    install("comfy_kitchen", int8_attention=fake_kitchen(spoil))
+    report = run("tiny-bias")
+    assert re.search(f"- comfy-kitchen: {note}", report)
+    assert "| comfy-kitchen" not in report
+
+
+def test_our_stand_ins_are_no_rivals(run, install):
+    install("sageattention", sageattn=sageattention.sageattn)
+    install("flash_attn", flash_attn_func=flash_attn_rocm.flash_attn_func)
+    install("aiter", flash_attn_func=lambda: None)
+    assert "sageattention" not in run("masked")
+    assert [name for name, _ in rivals.flash_attentions(False)] == ["aiter"]
+
+
+def test_a_package_that_lacks_its_function_is_named_once(run, install):
+    install("comfy_kitchen")
+    assert run("masked").count("comfy_kitchen is installed but unusable") == 1
+
+
+def test_other_rivals_leave_the_ratio_to_sdpa_alone():
+    seconds = {OURS: 2, "sdpa-math": 8, "comfy-kitchen": 1, "sliced": 4}
+    outcome = Outcome(TINY[2], {name: Result(value, 0) for name, value in seconds.items()})
+    assert outcome.ratios() == {"sdpa-math": 4, FASTEST: 4, "comfy-kitchen": 0.5, "sliced": 2}
+
+
+def test_the_chart_has_room_for_every_rival():
+    names = list(chart._COLOURS)
+    ratios = {"fused": {name: [2.0] for name in names}, "unfused": {"sdpa-math": [4.0], "sliced": [4.0]}}
+    drawing = ElementTree.fromstring(chart.draw(ratios, "", ""))
+    places = {text.text: (float(text.get("x")), float(text.get("y"))) for text in drawing.findall("{*}text")}
+    assert len({places[name] for name in names}) == len(names)
+    assert all(places[name][0] < int(drawing.get("width")) - 100 for name in names)
+    assert [text.text for text in drawing.findall("{*}text")].count("2.00") == len(names) - 2
 
 
 def test_a_failure_of_ours_ends_the_run_with_its_whole_message(run, monkeypatch):

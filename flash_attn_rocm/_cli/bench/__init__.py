@@ -15,10 +15,12 @@ def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
     parser = subparsers.add_parser(
         "bench",
         help="time flash_attn_rocm beside its rivals",
-        description="Times flash_attn_rocm beside every SDPA back end, and flash_attn and aiter where installed. "
-        "Prints Markdown.",
+        description="Times flash_attn_rocm beside every SDPA back end and sliced attention, and beside flash_attn, "
+        "aiter, comfy-kitchen and SageAttention where installed. Prints Markdown.",
     )
-    parser.add_argument("patterns", nargs="*", type=variables.word, help="names or groups, with * (default: all)")
+    parser.add_argument(
+        "patterns", nargs="*", type=variables.word, help="names or groups, their beginnings, or with * (default: all)"
+    )
     parser.add_argument("--nearby", action="store_true", help="run another list, of odd lengths and other head counts")
     parser.add_argument("--device", type=variables.word, help="such as cuda:1, 1 or cpu (default: the largest GPU)")
     parser.add_argument("--rounds", type=int, default=15, help="timings of each contender (default: %(default)s)")

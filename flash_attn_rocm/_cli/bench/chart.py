@@ -7,7 +7,7 @@ from html import escape
 
 from flash_attn_rocm._cli.bench.report import Ratios
 
-# Okabe and Ito's colours, which the colour-blind can tell apart. Our own other calls are no rivals.
+# Okabe and Ito's colours and a grey, which the colour-blind can tell apart. Our own other calls are no rivals.
 _COLOURS = {
     "sdpa-flash": "#0072b2",
     "sdpa-cudnn": "#e69f00",
@@ -15,9 +15,14 @@ _COLOURS = {
     "sdpa-math": "#cc79a7",
     "flash_attn": "#56b4e9",
     "aiter": "#d55e00",
+    "comfy-kitchen": "#f0e442",
+    "sageattention": "#000",
+    "sliced": "#999",
 }
-_WIDTH, _MARGIN, _PLOT_LEFT, _PLOT_RIGHT, _PLOT_TOP = 760, 20, 190, 700, 126
+_UNFUSED = ("sdpa-math", "sliced")
+_WIDTH, _MARGIN, _PLOT_LEFT, _PLOT_RIGHT = 760, 20, 190, 700
 _BAR, _GAP = 14, 12
+_LEGEND_TOP, _LEGEND_LINE, _LEGEND_COLUMNS = 101, 18, 6
 
 
 def draw(ratios: Ratios, hardware: str, software: str) -> str:
@@ -30,19 +35,21 @@ def draw(ratios: Ratios, hardware: str, software: str) -> str:
     def x_of(ratio: float) -> float:
         return _PLOT_LEFT + (_PLOT_RIGHT - _PLOT_LEFT) * (math.log2(ratio) - lowest) / (highest - lowest)
 
-    bottom = _PLOT_TOP + _GAP + sum(len(bars) * _BAR + _GAP for bars in means.values())
+    names = [name for name in _COLOURS if any(name in bars for bars in means.values())]
+    top = _LEGEND_TOP + _LEGEND_LINE * math.ceil(len(names) / _LEGEND_COLUMNS) + 7
+    bottom = top + _GAP + sum(len(bars) * _BAR + _GAP for bars in means.values())
     shapes = [
         _text(_MARGIN, 30, "Speed of flash_attn_rocm over each rival", 'font-size="16" font-weight="bold"'),
         _text(_MARGIN, 50, hardware),
         _text(_MARGIN, 68, software),
         _text(_MARGIN, 86, "Geometric mean over each group of shapes. Above 1x, flash_attn_rocm is faster."),
-        *_legend([name for name in _COLOURS if any(name in bars for bars in means.values())]),
+        *_legend(names),
     ]
     for octave in range(lowest, highest + 1):
         x = x_of(2.0**octave)
-        shapes.append(_box(x - 0.5, _PLOT_TOP, 1, bottom - _PLOT_TOP, "#ddd" if octave else "#222"))
+        shapes.append(_box(x - 0.5, top, 1, bottom - top, "#ddd" if octave else "#222"))
         shapes.append(_text(x, bottom + 16, f"{2.0**octave:g}x", 'text-anchor="middle"'))
-    y = _PLOT_TOP + _GAP
+    y = top + _GAP
     for group, bars in means.items():
         shapes.append(_text(_MARGIN, y + len(bars) * _BAR / 2 + 3, group))
         for name, mean in bars.items():
@@ -60,15 +67,18 @@ def draw(ratios: Ratios, hardware: str, software: str) -> str:
 
 
 def _means(by_rival: dict[str, list[float]]) -> dict[str, float]:
-    """SDPA's math back end would stretch the axis, so it shows only where there is no other rival."""
+    """Unfused attention would stretch the axis, so it shows only where there is no other rival."""
     names = [name for name in _COLOURS if by_rival.get(name)]
-    return {name: statistics.geometric_mean(by_rival[name]) for name in names if name != "sdpa-math" or len(names) == 1}
+    fused = [name for name in names if name not in _UNFUSED]
+    return {name: statistics.geometric_mean(by_rival[name]) for name in fused or names}
 
 
 def _legend(names: list[str]) -> Iterator[str]:
     for place, name in enumerate(names):
-        yield _box(_MARGIN + 120 * place, 101, 12, 12, _COLOURS[name])
-        yield _text(_MARGIN + 120 * place + 17, 111, name)
+        line, column = divmod(place, _LEGEND_COLUMNS)
+        x, y = _MARGIN + 120 * column, _LEGEND_TOP + _LEGEND_LINE * line
+        yield _box(x, y, 12, 12, _COLOURS[name])
+        yield _text(x + 17, y + 10, name)
 
 
 def _box(x: float, y: float, width: float, height: float, colour: str) -> str:

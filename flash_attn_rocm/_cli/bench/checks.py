@@ -9,6 +9,8 @@ from flash_attn_rocm._reference.case import Options, Tensors
 
 _CHECKED_QUERIES = 16
 _POOLED_TOKENS = 64
+# 8-bit kernels err by 1% to 5% on normal data. Ignoring the workloads' key padding costs 10%.
+_MOST_ROUGH_ERROR, _MOST_ROUGH_ROW_ERROR = 0.08, 0.25
 
 
 def _tolerance(dtype: torch.dtype, roundings: int) -> float:
@@ -24,8 +26,22 @@ class OutputCheck:
         self._expected, _ = attention(*inputs, **options, queries=self._queries, dtype=torch.float64)
 
     def __call__(self, out: torch.Tensor) -> bool:
-        errors = (out[:, self._queries].double() - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)
-        return bool(errors.max() <= _tolerance(out.dtype, 2) and out.isfinite().all())
+        return self._has_rows_within(out, _tolerance(out.dtype, 2))
+
+    def is_near(self, out: torch.Tensor) -> bool:
+        """The check for a contender that quantises, or rounds its scores."""
+        return self.error(out) <= _MOST_ROUGH_ERROR and self._has_rows_within(out, _MOST_ROUGH_ROW_ERROR)
+
+    def error(self, out: torch.Tensor) -> float:
+        """The relative L2 error."""
+        return float(self._difference(out).norm() / self._expected.norm())
+
+    def _has_rows_within(self, out: torch.Tensor, tolerance: float) -> bool:
+        errors = self._difference(out).norm(dim=-1) / self._expected.norm(dim=-1)
+        return bool(errors.max() <= tolerance and out.isfinite().all())
+
+    def _difference(self, out: torch.Tensor) -> torch.Tensor:
+        return out[:, self._queries].double() - self._expected
 
 
 class PackedCheck:

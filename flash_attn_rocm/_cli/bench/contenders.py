@@ -1,7 +1,6 @@
 """Every implementation that can run a workload here, each with the check of its results."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -9,8 +8,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flash_attn_rocm
+from flash_attn_rocm._cli.bench import rivals
 from flash_attn_rocm._cli.bench.checks import GradientCheck, OutputCheck, PackedCheck
 from flash_attn_rocm._cli.bench.measure import Call
+from flash_attn_rocm._cli.bench.rivals import Attention
 from flash_attn_rocm._cli.bench.workloads import Workload
 from flash_attn_rocm._reference import addressing
 from flash_attn_rocm._reference.case import Options, Tensors
@@ -19,14 +20,13 @@ from flash_attn_rocm._selection.loop import has_own_loops, shared_loop
 OURS = "flash_attn_rocm"
 SHARED = "ours-shared-loop"  # Only on a GPU that has loops of its own.
 _MOST_MATH_SCORES = 2**28  # The math back end holds several fp32 copies of the scores.
+_COMFYUI_GROUPS = ("diffusion", "masked", "wide", "fp32")
 _SDPA_BACKENDS = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,
     "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
     "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION,
     "sdpa-math": SDPBackend.MATH,
 }
-
-_Attention = Callable[..., torch.Tensor]  # Of q, k and v. All four are [batch, tokens, heads, head_size].
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Contender:
     call: Call
     accepts: Callable[..., bool]  # Of the call's results.
     time_scale: float = 1.0  # The workload's FLOPs over this call's.
+    error: Callable[..., float] | None = None  # Of the call's results, where it is reported.
 
 
 def _sdpa(backend: SDPBackend, workload: Workload, mask: torch.Tensor | None, *inputs: torch.Tensor) -> torch.Tensor:
@@ -48,36 +49,28 @@ def _sdpa(backend: SDPBackend, workload: Workload, mask: torch.Tensor | None, *i
     return out.transpose(1, 2)
 
 
-@functools.cache
-def _installed_rivals() -> dict[str, _Attention]:
-    rivals = {}
-    for name in ("flash_attn", "aiter"):
-        try:
-            rivals[name] = importlib.import_module(name).flash_attn_func
-        except Exception as error:  # These fail in many ways on a GPU that they were not built for.
-            if not (isinstance(error, ModuleNotFoundError) and error.name == name):
-                print(f"{name} is installed but unusable: {error}")
-    # Our own stand-in for flash_attn is no rival.
-    return {name: function for name, function in rivals.items() if function is not flash_attn_rocm.flash_attn_func}
+def _layouts(inputs: Tensors) -> tuple[Tensors, Tensors]:
+    """Token-major and head-major. Ours gets only the first."""
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs)
+    return inputs, (q, k, v)
 
 
 def _implementations(
-    workload: Workload, inputs: Tensors, options: Options
-) -> Iterator[tuple[str, _Attention, Tensors]]:
-    """Ours gets the token-major layout alone. Each rival also gets the head-major one."""
-    yield OURS, functools.partial(flash_attn_rocm.flash_attn_func, **options), inputs
-    mask = options.get("attn_mask")
-    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs)
-    absent = ("sdpa-cudnn", "sdpa-efficient") if not q.is_cuda else ("sdpa-math",) if workload.backward else ()
-    for layout in (inputs, (q, k, v)):
+    workload: Workload, layouts: tuple[Tensors, Tensors], options: Options
+) -> Iterator[tuple[str, Attention, Tensors]]:
+    """The exact ones."""
+    yield OURS, functools.partial(flash_attn_rocm.flash_attn_func, **options), layouts[0]
+    mask, is_cuda = options.get("attn_mask"), layouts[0][0].is_cuda
+    absent = ("sdpa-cudnn", "sdpa-efficient") if not is_cuda else ("sdpa-math",) if workload.backward else ()
+    for layout in layouts:
         for name, backend in _SDPA_BACKENDS.items():
             if name not in absent:
                 yield name, functools.partial(_sdpa, backend, workload, mask), layout
-        for name, function in _installed_rivals().items() if q.is_cuda and mask is None else ():
-            yield name, functools.partial(function, causal=workload.causal), layout
+        for name, function in rivals.flash_attentions(workload.causal) if is_cuda and mask is None else ():
+            yield name, function, layout
 
 
-def _call(function: _Attention, *arguments: object, **options: object) -> Call:
+def _call(function: Attention, *arguments: object, **options: object) -> Call:
     return lambda: (function(*arguments, **options),)
 
 
@@ -89,14 +82,17 @@ def _our_plain_call(name: str, inputs: Tensors, options: Options, time_scale: fl
 
 
 def _forward(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
-    check = OutputCheck(inputs, options)
-    for name, attention, layout in _implementations(workload, inputs, options):
-        yield Contender(name, _call(attention, *layout), check)
+    check, layouts = OutputCheck(inputs, options), _layouts(inputs)
+    for name, attention, layout in _implementations(workload, layouts, options):
+        yield Contender(name, _call(attention, *layout), check, error=check.error)
+    for name, attention in rivals.of_comfyui(options.get("attn_mask")) if workload.group in _COMFYUI_GROUPS else ():
+        for layout in layouts:
+            yield Contender(name, _call(attention, *layout), check.is_near, error=check.error)
     if workload.mask:
         yield _our_plain_call("ours-no-mask", inputs, options)
 
 
-def _backward_call(attention: _Attention, inputs: Tensors, out_gradient: torch.Tensor) -> Call:
+def _backward_call(attention: Attention, inputs: Tensors, out_gradient: torch.Tensor) -> Call:
     """Only the first call runs the forward pass. The output's gradient gets the output's layout, to spare a copy."""
     leaves = [x.detach().requires_grad_() for x in inputs]
 
@@ -115,7 +111,7 @@ def _backward_call(attention: _Attention, inputs: Tensors, out_gradient: torch.T
 def _backward(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
     out_gradient = torch.randn_like(inputs[0])
     check = GradientCheck(inputs, options, out_gradient)
-    for name, attention, layout in _implementations(workload, inputs, options):
+    for name, attention, layout in _implementations(workload, _layouts(inputs), options):
         yield Contender(name, _backward_call(attention, layout, out_gradient), check)
 
 

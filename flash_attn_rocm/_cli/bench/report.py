@@ -27,6 +27,7 @@ Ratios = dict[str, dict[str, list[float]]]  # By group and rival, one for each s
 class Result:
     seconds: float
     extra_bytes: int | None
+    error: float | None = None  # Relative L2, against fp64.
 
 
 @dataclass
@@ -86,6 +87,10 @@ def host_times(found: Mapping[str, Sequence[float] | str]) -> str:
     return "\n\n".join(filter(None, ("### Host time of one eager call", *parts)))
 
 
+def percent(error: float) -> str:
+    return f"{100 * error:.3g}"
+
+
 def section(outcome: Outcome) -> str:
     workload, ratios = outcome.workload, outcome.ratios()
     unit, work = ("GB/s", workload.bytes_moved / 1e9) if workload.queries == 1 else ("TFLOP/s", workload.flops / 1e12)
@@ -95,6 +100,7 @@ def section(outcome: Outcome) -> str:
             f"{result.seconds * 1e3:.4f}",
             f"{work / result.seconds:.3f}",
             "unknown" if result.extra_bytes is None else f"{result.extra_bytes / 2**20:.2f}",
+            "" if result.error is None else percent(result.error),
             f"{ratios[name]:.2f}" if name in ratios else "",
         )
         for name, result in outcome.results.items()
@@ -103,7 +109,7 @@ def section(outcome: Outcome) -> str:
     notes += [f"- {name}: {reason}" for name, reason in sorted(outcome.left_out.items())]
     parts = (
         f"### {workload.name} ({workload.group}, {workload.flops / 1e9:.3g} GFLOP)",
-        table(("contender", "ms", unit, "extra MiB", "ratio"), *rows) if rows else "",
+        table(("contender", "ms", unit, "extra MiB", "error, %", "ratio"), *rows) if rows else "",
         "\n".join(notes),
     )
     return "\n\n".join(filter(None, parts))

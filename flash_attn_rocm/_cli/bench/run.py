@@ -6,6 +6,7 @@ import fnmatch
 import math
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -23,22 +24,27 @@ _WRONG = "wrong result"
 
 def _verified(
     outcome: report.Outcome, found: list[Contender], stopwatch: measure.Stopwatch
-) -> list[tuple[Contender, measure.Timer]]:
-    """The contenders that run and are right. Notes why the others are left out; an error of ours ends the run."""
+) -> list[tuple[Contender, measure.Timer, float | None]]:
+    """The contenders that run and are right, with their errors.
+
+    Notes why the others are left out. A failure of ours ends the run.
+    """
     passed = []
     for contender in found:
         try:
             timer, results = stopwatch.prepare(contender.call)
+            is_right, deviation = contender.accepts(*results), contender.error(*results) if contender.error else None
         except Exception as error:  # A rival may fail in any way.
             if contender.name in (OURS, SHARED) and not is_out_of_memory(error):
                 sys.exit(f"{outcome.workload.name}: {OURS} failed: {error}")
             outcome.left_out[contender.name] = str(error).partition("\n")[0][:80]
             continue
-        if contender.accepts(*results):
-            passed.append((contender, timer))
+        if is_right:
+            passed.append((contender, timer, deviation))
         else:
-            outcome.left_out[contender.name] = _WRONG
-    for contender, _ in passed:
+            size = "" if deviation is None else f" (error {report.percent(deviation)}%)"
+            outcome.left_out[contender.name] = _WRONG + size
+    for contender, *_ in passed:
         outcome.left_out.pop(contender.name, None)
     return passed
 
@@ -49,11 +55,11 @@ def _run(workload: Workload, device: torch.device, stopwatch: measure.Stopwatch,
     passed = _verified(outcome, contenders(workload, device), stopwatch)
     outcome.kernels = list(collections.Counter(flash_attn_rocm.kernel_calls()) - before)
 
-    times = stopwatch.median_seconds([timer for _, timer in passed], rounds)
-    for (contender, _), measured in zip(passed, times, strict=True):
+    times = stopwatch.median_seconds([timer for _, timer, _ in passed], rounds)
+    for (contender, _, error), measured in zip(passed, times, strict=True):
         seconds = measured * contender.time_scale
         if contender.name not in outcome.results or seconds < outcome.results[contender.name].seconds:
-            outcome.results[contender.name] = report.Result(seconds, measure.extra_bytes(contender.call, device))
+            outcome.results[contender.name] = report.Result(seconds, measure.extra_bytes(contender.call, device), error)
     return outcome
 
 
@@ -67,6 +73,10 @@ def host_times(device: torch.device, stopwatch: measure.Stopwatch, rounds: int) 
             except Exception as error:  # SDPA may fail in any way.
                 found[name] = str(error).partition("\n")[0]
     return report.host_times(found)
+
+
+def _matching(workloads: Sequence[Workload], pattern: str) -> set[Workload]:
+    return {workload for workload in workloads if fnmatch.filter((workload.name, workload.group), pattern)}
 
 
 def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[torch.device, list[Workload], int]:
@@ -83,7 +93,7 @@ def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tup
     eligible = [workload for workload in listed if workload.flops <= limit * 1e9]
     chosen = set()
     for pattern in " ".join(options.patterns).replace(",", " ").split() or ["*"]:
-        matches = {workload for workload in eligible if fnmatch.filter((workload.name, workload.group), pattern)}
+        matches = (_matching(listed, pattern) or _matching(listed, f"{pattern}*")).intersection(eligible)
         if not matches:
             names = ", ".join(workload.name for workload in eligible) or "none"
             parser.error(f"{pattern} matches no workload or group of up to {limit:g} GFLOP; those are: {names}")
@@ -122,5 +132,5 @@ def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
             Path(options.chart).write_bytes(drawing.encode())
         except OSError as error:
             sys.exit(f"Cannot write {options.chart}: {error.strerror}")
-    if wrong := [x.workload.name for x in outcomes if _WRONG in (x.left_out.get(OURS), x.left_out.get(SHARED))]:
+    if wrong := [x.workload.name for x in outcomes if any(_WRONG in x.left_out.get(us, "") for us in (OURS, SHARED))]:
         sys.exit(f"{OURS} gave a wrong result in: {', '.join(wrong)}")
