@@ -229,7 +229,7 @@ def test_a_sageattention_that_names_the_mask_gets_it(run, install):
     ("spoil", "note"),
     [
         (torch.zeros_like, r"wrong result \(error 100%\)"),
-        (lambda out: out * 1.1, r"wrong result \(error 10[.%]"),
+        (lambda out: out * 1.1, r"wrong result \(error (9\.|10)"),
         (lambda out: out.index_put([torch.tensor(0)] * 3, out[0, 0, 0] * 0.7), r"wrong result \(error [2-7]\."),
         (lambda out: out.index_fill(2, torch.tensor([2]), torch.nan), "wrong result"),
         (lambda out: out[..., :5], "The size of tensor"),

@@ -18,11 +18,11 @@ def _installed(package: str, name: str) -> Attention | None:
     """Our own stand-ins for these packages are no rivals."""
     try:
         function: Attention = getattr(importlib.import_module(package), name)
+        return None if function.__module__.startswith("flash_attn_rocm.") else function
     except Exception as error:  # These fail in many ways on a GPU that they were not built for.
         if not (isinstance(error, ModuleNotFoundError) and error.name == package):
             print(f"{package} is installed but unusable: {error}", end="\n\n")
         return None
-    return None if function.__module__.startswith("flash_attn_rocm.") else function
 
 
 def flash_attentions(causal: bool) -> Iterator[tuple[str, Attention]]:
