@@ -251,14 +251,14 @@ def test_torch_jit_trace_whose_sizes_are_tensors(name):
 
 @on_each_device
 @pytest.mark.parametrize(
-    ("change", "error", "pattern"),
+    ("change", "pattern"),
     [
-        ({"table": (19, 4)}, ValueError, "rotary_cos has shape .19, 4.*20 positions"),
-        ({"lengths": (0,)}, ValueError, "cache_seqlens.* is empty"),
-        ({"lengths": (3,)}, RuntimeError, "key_lengths has the wrong shape"),
+        ({"table": (19, 4)}, "rotary_cos has 19 rows.*20 positions"),
+        ({"lengths": (0,)}, "key_lengths has size 0 .* must be 2"),
+        ({"lengths": (3,)}, "key_lengths has size 3 .* must be 2"),
     ],
 )
-def test_what_tracing_left_open_is_checked_when_the_program_runs(device, change, error, pattern):
+def test_what_tracing_left_open_is_checked_when_the_program_runs(device, change, pattern):
     def step(q, cache, table, lengths):
         return far.flash_attn_with_kvcache(q, cache.clone(), cache.clone(), q, q, table, table, lengths.int())
 
@@ -267,7 +267,7 @@ def test_what_tracing_left_open_is_checked_when_the_program_runs(device, change,
     dynamic = [None, None, {0: Dim("positions")}, {0: Dim("lengths", min=0)}]
     module = export(Module(step), (good,), dynamic_shapes=(dynamic,), strict=False).module()
     assert torch.equal(module(good), step(*good))
-    with pytest.raises(error, match=pattern):
+    with pytest.raises(RuntimeError, match=pattern):
         module(bad)
 
 

@@ -41,7 +41,7 @@ COMMON = (
 )
 LENGTHS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
 SIGNATURES = {
-    "flash_attn_func": f"q, k, v, {COMMON}, *, attn_mask=None",
+    "flash_attn_func": f"q, k, v, {COMMON}",
     "flash_attn_qkvpacked_func": f"qkv, {COMMON}",
     "flash_attn_kvpacked_func": f"q, kv, {COMMON}",
     "flash_attn_varlen_func": f"q, k, v, {LENGTHS}, {COMMON}, block_table=None",
@@ -54,13 +54,16 @@ SIGNATURES = {
         "return_softmax_lse=False"
     ),
 }
+OWN_KEYWORDS = {"flash_attn_func": "attn_mask=None, sinks=None"}
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_the_signature_is_flash_attention_2s(name):
     parameters = inspect.signature(getattr(flash_attn_rocm, name)).parameters.values()
     untyped = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
-    assert str(untyped) == f"({SIGNATURES[name]})"
+    positional, _, keywords = str(untyped)[1:-1].partition(", *, ")
+    assert positional == SIGNATURES[name]
+    assert keywords == OWN_KEYWORDS.get(name, "sinks=None")
 
 
 @on_each_device

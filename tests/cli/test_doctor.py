@@ -15,7 +15,7 @@ import flash_attn_rocm
 from flash_attn_rocm import __version__
 from flash_attn_rocm.__main__ import main
 from flash_attn_rocm._cli.doctor import cases, conformance, installation, text, worker
-from flash_attn_rocm._native import passes
+from flash_attn_rocm._native.extension import native
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the lane simulator needs Linux")
 ONE_SMALL_CASE = """
@@ -106,13 +106,13 @@ def fails(name):
 @pytest.mark.parametrize("spoiled", range(3), ids=["dq", "dk", "dv"])
 @pytest.mark.parametrize("value", [0, torch.nan])
 def test_one_wrong_row_of_a_gradient_fails(monkeypatch, spoiled, value):
-    real = passes.backward
+    real = native.backward
 
     def backward(*arguments):
         real(*arguments)
-        arguments[-1][spoiled][0, -60, 0] = value
+        arguments[-1][spoiled][..., -60, 0, :] = value
 
-    monkeypatch.setattr(passes, "backward", backward)
+    monkeypatch.setattr(native, "backward", backward)
     assert fails("backward")
     assert fails("backward, varlen batch")
 

@@ -15,6 +15,7 @@ from flash_attn_rocm._cli.tune.contest import SDPA, decide, workload_for
 from flash_attn_rocm._selection import classes, store
 
 RX_7900_XTX = 48  # Multiprocessors.
+RACING = Child(Path(__file__).parents[1] / "fake_rocm" / "racing_on_rocm.py")
 ON_ROCM = Child(Path(__file__).parents[1] / "fake_rocm" / "tuning_on_rocm.py")
 
 
@@ -45,15 +46,19 @@ def class_of(batch, queries, keys, heads, size, key_heads=None, mask=None, causa
         ("decode fp16 d128", (1, 1, 2048, 32, 128, 8), {"causal": True}),
         ("training fp16 d64", (2, 4096, 4096, 10, 64), {"training": True}),
         ("causal-training fp16 d128", (1, 2048, 2048, 32, 128), {"training": True, "causal": True}),
-        (None, (64, 257, 257, 16, 64), {}),  # Short sequences.
+        ("other 1024x512x512 fp16 d64", (64, 257, 257, 16, 64), {}),  # Short sequences.
         (None, (1, 1024, 1024, 2, 64), {}),  # A GPU that is mostly idle.
         (None, (2, 4096, 4, 10, 64), {}),  # An image prompt's four keys.
         (None, (1, 4608, 4608, 24, 128), {"value_size": 64}),
-        (None, (1, 4608, 4608, 24, 128), {"mask": (24, 4608, 4608)}),
+        ("other head-bias 32x8192x8192 fp16 d128", (1, 4608, 4608, 24, 128), {"mask": (24, 4608, 4608)}),
         (None, (1, 4608, 4608, 24, 128), {"mask": (4608, 1)}),
         (None, (1, 4608, 4608, 24, 128), {"mask": ()}),
         (None, (1, 4608, 4608, 24, 128), {"mask": (4608,), "causal": True}),
-        (None, (1, 4608, 4608, 24, 128), {"mask": (4608,), "training": True}),
+        (
+            "other padding training 32x8192x8192 fp16 d128",
+            (1, 4608, 4608, 24, 128),
+            {"mask": (4608,), "training": True},
+        ),
         (None, (2, 4096, 77, 10, 64), {"training": True}),
         (None, (1, 1024, 4096, 32, 128), {"causal": True}),
         (None, (1, 1, 100, 32, 128), {}),
@@ -63,7 +68,7 @@ def class_of(batch, queries, keys, heads, size, key_heads=None, mask=None, causa
 )
 def test_the_classes_of_real_calls(expected, sizes, options):
     assert class_of(*sizes, **options) == expected
-    assert expected is None or expected in {tuned.name for tuned in classes.CLASSES}
+    assert expected is None or expected.startswith("other") != (expected in {tuned.name for tuned in classes.CLASSES})
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 2, 3, 4, 6, 8, 14, 16, 20, 27, 30, 32, 40, 48, 60, 104, 132, 304])
@@ -96,7 +101,7 @@ def test_each_timed_shape_is_of_its_class_and_short_on_any_gpu(multiprocessors):
     ],
 )
 def test_only_a_clear_lead_wins(seconds, tiling, winner):
-    choice = decide(seconds, "flash", sdpa_is_faulty=False)
+    choice = decide(seconds, "flash", sdpa_is_faulty=False, sdpa_margin=1.05)
     assert (choice.tiling, choice.winner) == (tiling, winner)
 
 
@@ -113,6 +118,13 @@ def test_without_a_gpu(monkeypatch, arguments):
 @pytest.mark.parametrize("name", ON_ROCM.names)
 def test_tuning_on_rocm(tmp_path_factory, name):
     ON_ROCM.check(name, tmp_path_factory)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the lane simulator needs Linux")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RACING.names)
+def test_racing_on_rocm(tmp_path_factory, name):
+    RACING.check(name, tmp_path_factory)
 
 
 @needs_gpu

@@ -20,6 +20,7 @@ from support.common import at_once, kernels_run
 from support.host_memory import assert_flat, needs_heap_figures
 
 from flash_attn_rocm import flash_attn_func
+from flash_attn_rocm._functions import attention
 from flash_attn_rocm._manifest import SOURCES
 from flash_attn_rocm._native import devices
 from flash_attn_rocm._native.extension import native
@@ -260,11 +261,11 @@ def test_a_fault_in_the_shared_loop_is_found_after_the_other_has_passed(guarded)
         run_and_check(guarded, CASES["one-by-one"], "gfx1201")
 
 
-def test_a_split_call_gets_its_workspace_without_the_op(rocm, tilings):
+def test_a_split_call_gets_its_workspace_without_the_checked_way(rocm, monkeypatch):
+    monkeypatch.setattr(attention, "attend_checked", None)
     install("gfx1201", 64)
     ran, _ = run_and_check(rocm, CASES["decode-d64"], "gfx1201")
     assert "gfx1201/forward_merge_fp16_d64" in ran
-    assert {way for way, _, _ in tilings} == {"direct"}
 
 
 def test_two_gpus_do_not_mix(rocm):

@@ -23,11 +23,13 @@ from flash_attn_rocm._cli.bench import checks, measure, workloads
 from flash_attn_rocm._cli.doctor import probes, text
 from flash_attn_rocm._cli.tune import contest, run
 from flash_attn_rocm._machine import build_info
-from flash_attn_rocm._native import devices
+from flash_attn_rocm._native import devices, extension
+from flash_attn_rocm._native.extension import native
 from flash_attn_rocm._native.options import Options
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import choices, classes, self_check, store
 from flash_attn_rocm._selection import probes as _probes
+from flash_attn_rocm._torch import private
 from flash_attn_rocm.integrations import routing, sdpa, torch_backends
 from flash_attn_rocm.integrations.comfyui import attention as comfyui
 
@@ -75,9 +77,9 @@ def world(machine, monkeypatch, tmp_path):
 
     def fake_grad(out, inputs, gradient):
         """Autograd's engine wants a real GPU."""
-        if "_Attention" in out.grad_fn.name():
+        if "Attention" in out.grad_fn.name():
             with torch.no_grad():
-                return out.grad_fn.apply(gradient, None, None)[:3]
+                return out.grad_fn.apply(gradient, None)[:3]
         leaves = [x.detach().cpu().requires_grad_() for x in inputs]
         torch_sdpa(*(x.transpose(1, 2) for x in leaves)).transpose(1, 2).backward(gradient.cpu())
         return [x.grad for x in leaves]
@@ -100,7 +102,7 @@ def world(machine, monkeypatch, tmp_path):
     for module in (torch_backends, sdpa):
         monkeypatch.setattr(module, "torch_sdpa", fake_sdpa)
     monkeypatch.setattr(torch.autograd, "grad", fake_grad)
-    monkeypatch.setattr(torch, "_fused_sdp_choice", fake_choice)
+    monkeypatch.setattr(private, "choose_sdpa_backend", fake_choice)
     monkeypatch.setattr(torch_backends, "can_use_flash_attention", lambda call: True)
     monkeypatch.setattr(build_info, "digest", lambda target: world.digest)
     for name, value in {"_LEAST_QUERIES": QUERIES, "_LONG_TOKENS": 100, "_FEW_KEYS": KEYS - 1}.items():
@@ -226,13 +228,16 @@ def test_an_answer_left_in_reused_memory_does_not_pass(world, tune, monkeypatch)
     monkeypatch.setenv(self_check.VARIABLE, "0")
     outputs = {}
 
-    def reuse(tensor, *sizes, **options):
-        fresh = torch._C.TensorBase.new_empty(tensor, *sizes, **options)
-        return outputs.setdefault(sizes, fresh) if tensor.is_cuda and len(sizes) == 4 else fresh
+    def reuse(tensor, sizes, strides):
+        fresh = tensor.new_empty_strided(sizes, strides)
+        return outputs.setdefault(sizes, fresh) if tensor.is_cuda else fresh
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", reuse)
-    with dropping(world, "forward_t1"):
-        assert "tiling 1 left out: wrong result" in tune(status=1)
+    native.bind(types.SimpleNamespace(**vars(extension._objects_to_bind()) | {"new_empty_strided": reuse}))
+    try:
+        with dropping(world, "forward_t1"):
+            assert "tiling 1 left out: wrong result" in tune(status=1)
+    finally:
+        native.bind(extension._objects_to_bind())
     assert outputs
 
 
@@ -377,7 +382,7 @@ def test_a_class_that_sdpa_won_goes_there_counted_and_said_once(caplog):
     plant(tiling=1, winner="flash")
     assert route(*tensors(), fallback=pytest.fail) == route(*tensors(heads=2)) == {"tuning"}
     assert routing.fallback_calls() == {"tuning": 2}
-    assert ["`tune` found SDPA faster" in message for message in caplog.messages] == [True]
+    assert ["SDPA was timed as faster" in message for message in caplog.messages] == [True]
     assert tilings_run(flash_attn_func, *tensors()) == {"forward_t1"}
 
 

@@ -254,7 +254,7 @@ def guarded_passes(device, memory):
     def backward(q, k, v, options, _choose, out_gradient):
         return device.gradients(
             memory, (q, k, v), as_options(options) | {"gradient_splits": options.splits}, out_gradient
-        )
+        )[:3]
 
     def append(q, k, v, options, _choose, new):
         return device.append(memory, (q, k, v), as_options(options) | new._asdict() | {"k": new.new_k, "v": new.new_v})
