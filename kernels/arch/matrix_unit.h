@@ -29,6 +29,10 @@ concept MatrixProducts = requires(BlockOf<M> block, OperandOf<M> operand, int in
   M::keep_order();  // No instruction is scheduled across this.
 };
 
+// Optional: sums of an operand's rows, as cheap as one product.
+template <class M>
+concept SumsRows = requires(OperandOf<M> rows, float sum) { M::add_row_sums(rows, sum, sum); };
+
 // Staging takes a tile from global memory to LDS. fetch(lds, rows) starts the loads, from a KeyRows or its like, and a
 // commit completes the tile, which a barrier must then publish. forget() ends the life of the fetched registers.
 template <class Tile>

@@ -45,6 +45,15 @@ struct Matrix {
     return packed;
   }
 
+  // Adds the rows of a bf16 operand, by a product with quarters: each of a row's four lanes gets its share.
+  FAR_DEVICE static void add_row_sums(const Operand &rows, float &first, float &second) {
+    constexpr u32 kQuarters = 0x3e803e80;
+    float sums[4] = {first, 0.0f, second, 0.0f};
+    mma_16x8x16<Dtype::bf16>(sums, rows, kQuarters, kQuarters);
+    first = sums[0];
+    second = sums[2];
+  }
+
   // Pairs of lanes exchange words, to write 8 bytes each.
   template <class PackPair>
   FAR_DEVICE static void store_row(char *destination, const Block &block, int r, int columns, PackPair pack_pair) {

@@ -39,6 +39,9 @@ template <ForwardLoopShape S, KeyBlockIterator<S> Blocks = KeyBlocks<S>>
 class ForwardLoop {
   // Kernels with options have 64-bit offsets, and larger heads leave no registers.
   static constexpr bool kHoldsOffsets = Matrix::kFetchesIntoRegisters && !has_options(S::kMode) && S::kHeadSize <= 128;
+  // Where the softmax overlaps the product, a branch between them costs a tenth of the speed, so training has a loop of
+  // its own. Dropout needs the sums before it drops.
+  static constexpr bool kCanSumOperands = kSumsRoundedWeights<S::kDtype> && SumsRows<Matrix> && !has_options(S::kMode);
   using Keys =
       KeyStream<S, Matrix::RowTile<S::kOperandBytes, S::kKeys, S::kHeadSize, S::kThreads>, Blocks, kHoldsOffsets>;
   using Values =
@@ -63,6 +66,18 @@ class ForwardLoop {
     rows_.begin();
     queries_.finish(query_memory());
 
+    if (kCanSumOperands && args_.out_remainder) {
+      steps<kCanSumOperands>(blocks);
+    } else {
+      steps<false>(blocks);
+    }
+    rows_.for_each_row([&](int q, int r) { rows_.states[q][r] = whole_row<S::kDtype>(rows_.states[q][r]); });
+    rows_.store();
+  }
+
+ private:
+  template <bool kSumsOperands>
+  FAR_DEVICE void steps(const Blocks &blocks) {
     for (auto block = blocks.first(); blocks.has(block); block = blocks.after(block)) {
       const int key = block.key;
       publish_keys();
@@ -73,13 +88,10 @@ class ForwardLoop {
       publish_values();
       if (blocks.has(blocks.after(block))) fetch_keys(blocks.after(block).key);
       softmax(key);
-      accumulate();
+      accumulate<kSumsOperands>();
     }
-    rows_.for_each_row([&](int q, int r) { rows_.states[q][r] = whole_row<S::kDtype>(rows_.states[q][r]); });
-    rows_.store();
   }
 
- private:
   FAR_DEVICE void score() {
     Operand queries[S::kQueryBlocks];
     pipeline<S::kChannelBlocks, S::kKeyBlocks, S::kReadAhead>(
@@ -107,10 +119,11 @@ class ForwardLoop {
     float maxima[S::kQueryBlocks][Matrix::kLaneRows];
     rows_.find_maxima(maxima);
     rows_.softmax(maxima);
-    rows_.sum_rounded_weights();
+    if constexpr (!kCanSumOperands) rows_.sum_rounded_weights();
     rows_.drop(key);
   }
 
+  template <bool kSumsOperands>
   FAR_DEVICE void accumulate() {
     Operand weights[S::kQueryBlocks];
     pipeline<S::kKeyBlocks, S::kChannelBlocks, S::kReadAhead>(
@@ -118,6 +131,9 @@ class ForwardLoop {
         [&](int k, int c, const Operand &values) {
           FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
             if (c == 0) weights[q] = Matrix::weight_operand<S::kDtype>(rows_.scores[q][k]);
+            if constexpr (kSumsOperands) {
+              if (c == 0) rows_.sum_rounded_weights(q, weights[q]);
+            }
             rows_.out[q][c] = Matrix::multiply_add<S::kDtype>(weights[q], values, rows_.out[q][c]);
           }
         });

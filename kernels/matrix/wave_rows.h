@@ -71,6 +71,12 @@ class WaveRows : public WaveScores<S> {
     });
   }
 
+  // The same sums from a block's operand, where the matrix unit can.
+  template <class M = Matrix>
+  FAR_DEVICE void sum_rounded_weights(int q, const typename M::Operand &weights) {
+    M::add_row_sums(weights, states[q][0].rounded_sum, states[q][1].rounded_sum);
+  }
+
   FAR_DEVICE void sum_rounded_weights() {
     if (!kSumsRoundedWeights<S::kDtype> || !args_.out_remainder) [[likely]]
       return;
