@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from build_tools import ROOT
 
-__all__ = ["advice", "manifest", "variables"]
+__all__ = ["advice", "copies", "manifest", "variables"]
 
 
 def _load(name: str) -> ModuleType:
@@ -20,6 +20,7 @@ def _load(name: str) -> ModuleType:
 
 if TYPE_CHECKING:
     from flash_attn_rocm import _manifest as manifest
-    from flash_attn_rocm._machine import advice, variables
+    from flash_attn_rocm._machine import advice, copies, variables
 else:
-    manifest, advice, variables = _load("_manifest"), _load("_machine/advice"), _load("_machine/variables")
+    manifest = _load("_manifest")
+    advice, copies, variables = (_load(f"_machine/{name}") for name in ("advice", "copies", "variables"))

@@ -1,4 +1,4 @@
-"""`python -m build_tools.release`: the sdist and, built from it, the Windows and manylinux wheels."""
+"""`python -m build_tools.release`: the sdist, from it the Windows and manylinux wheels, and from them ComfyUI's zip."""
 
 import argparse
 import os
@@ -8,12 +8,12 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from build_tools import ROOT, BuildError, process
+from build_tools import ROOT, BuildError, node_zip, process, registry
 from build_tools.host import RELEASE_PLATFORMS
 from build_tools.selection import OWN_VARIABLE
 from build_tools.toolchain import COMPILER_VARIABLE
 
-WHEEL_LIMIT_BYTES = 60_000_000
+SIZE_LIMIT_BYTES = 60_000_000
 
 
 def _call_backend(hook: str, source: Path, output: Path, archs: str, *options: str) -> Path:
@@ -27,7 +27,7 @@ def _call_backend(hook: str, source: Path, output: Path, archs: str, *options: s
         return made.replace(output / made.name)
 
 
-def build_release(output: Path, platforms: list[str], archs: str) -> list[Path]:
+def build_release(output: Path, platforms: list[str], archs: str, listing: registry.Listing) -> list[Path]:
     output.mkdir(parents=True, exist_ok=True)
     sdist = _call_backend("build_sdist", ROOT, output, archs)
     with tempfile.TemporaryDirectory() as folder, tarfile.open(sdist) as archive:
@@ -35,10 +35,11 @@ def build_release(output: Path, platforms: list[str], archs: str) -> list[Path]:
         archive.extractall(folder)
         (source,) = Path(folder).iterdir()  # One tree for all: even without a cache, kernels compile once.
         wheels = [_call_backend("build_wheel", source, output, archs, f"--plat-name={name}") for name in platforms]
-    for wheel in wheels:
-        if wheel.stat().st_size >= WHEEL_LIMIT_BYTES:
-            raise BuildError(f"{wheel.name} has {wheel.stat().st_size} bytes; the limit is {WHEEL_LIMIT_BYTES}.")
-    return [sdist, *wheels]
+        files = [*wheels, node_zip.build(wheels, source, output, listing)]
+    for file in files:
+        if file.stat().st_size >= SIZE_LIMIT_BYTES:
+            raise BuildError(f"{file.name} has {file.stat().st_size} bytes; the limit is {SIZE_LIMIT_BYTES}.")
+    return [sdist, *files]
 
 
 def main() -> None:
@@ -46,13 +47,19 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=ROOT / "dist", help="folder for the files (default: dist)")
     parser.add_argument("--platform", choices=RELEASE_PLATFORMS, action="append", help="default: both")
     parser.add_argument("--archs", default="all", help="GPU targets (default: all)")
+    parser.add_argument("--publisher", type=registry.publisher, default="", help="your id at the Comfy Registry")
+    parser.add_argument("--url", type=registry.url, default="", help="the repository's address, for the Registry")
     options = parser.parse_args()
+    platforms = list(dict.fromkeys(options.platform or RELEASE_PLATFORMS))
+    listing = registry.Listing(options.publisher, options.url)
     try:
-        files = build_release(options.output.absolute(), options.platform or list(RELEASE_PLATFORMS), options.archs)
+        files = build_release(options.output.absolute(), platforms, options.archs, listing)
     except BuildError as error:
         sys.exit(f"error: {error}")
     for file in files:
         process.say(f"{file.stat().st_size / 1e6:6.1f} MB  {file}")
+    if lacking := listing.lacking():
+        process.say(f"The zip works in custom_nodes. For the Comfy Registry it lacks {' and '.join(lacking)}.")
 
 
 if __name__ == "__main__":

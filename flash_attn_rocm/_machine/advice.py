@@ -55,11 +55,6 @@ def for_torch(target: str | None = None) -> str:
     )
 
 
-def for_failed_torch(message: str) -> str:
-    usual = f'For a Radeon, {for_torch()}. For any other machine, run pip install ".[torch]" in the source folder.'
-    return for_blocked_file(message) or usual
-
-
 def for_zluda(gpu: Gpu) -> str | None:
     if "ZLUDA" not in gpu.name.upper() and not (gpu.target.startswith("sm_") and re.search("AMD|Radeon", gpu.name)):
         return None

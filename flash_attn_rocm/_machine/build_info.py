@@ -3,13 +3,11 @@
 import functools
 import json
 import os
-import re
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
-from flash_attn_rocm._machine import PACKAGE
+from flash_attn_rocm._machine import PACKAGE, advice, copies, spelling
 
 _UNKNOWN_SOURCE = "<the source folder>"
 
@@ -75,12 +73,6 @@ def _source() -> list[str]:
     return [path if os.path.exists(path) else _UNKNOWN_SOURCE]
 
 
-def _quote(argument: str) -> str:
-    if sys.platform != "win32":
-        return shlex.quote(argument)
-    return argument if re.fullmatch(r"[\w:/\\.@+-]+", argument) else f'"{argument}"'  # `&` needs them as a space does.
-
-
 def rebuild_command(target: str) -> str:
     """Return a command that adds `target`, leaves torch alone, and bypasses the cache of earlier builds."""
     if any(path.read_bytes().strip() == b"uv" for path in _installation_files("INSTALLER")):  # It may have no pip.
@@ -88,4 +80,33 @@ def rebuild_command(target: str) -> str:
     else:
         command = [sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps", "--no-cache-dir"]
     targets = ",".join(dict.fromkeys([*built_targets(), target]))
-    return " ".join(map(_quote, [*command, "--config-settings", f"archs={targets}", *_source()]))
+    return spelling.join(*command, "--config-settings", f"archs={targets}", *_source())
+
+
+def for_missing_kernels(target: str) -> str:
+    """Return how to get kernels for `target`, as a sentence."""
+    if (folder := copies.node_folder(PACKAGE)) and target in built_targets():
+        return for_damage()
+    if folder:
+        return (
+            f"Take a zip that has {target}, or delete {folder} and build the package from its source, as "
+            "docs/install.md describes."
+        )
+    return f"To add them, run: {rebuild_command(target)}"
+
+
+def for_damage() -> str:
+    """Return how to replace this installation's files, as a sentence."""
+    if copies.node_folder(PACKAGE):
+        return "Close ComfyUI, and unpack the zip again in the same place."
+    return f"Run: {rebuild_command(next(iter(built_targets()), 'native'))}"
+
+
+def for_failed_torch(message: str) -> str:
+    """Return what to do where importing torch raised `message`."""
+    if blocked := advice.for_blocked_file(message):
+        return blocked
+    if copies.node_folder(PACKAGE):
+        return f"Use ComfyUI's own Python. If {sys.executable} is that one, {advice.for_torch()}."
+    otherwise = 'For any other machine, run pip install ".[torch]" in the source folder.'
+    return f"For a Radeon, {advice.for_torch()}. {otherwise}"

@@ -33,5 +33,5 @@ def _explain_absence(where: str, gpu: advice.Gpu) -> str:
         )
     return (
         f"{where}, but this installation of flash_attn_rocm has no kernels for it. {other_gpu}{build_info.describe()} "
-        f"To add them, run: {build_info.rebuild_command(gpu.target)}"
+        f"{build_info.for_missing_kernels(gpu.target)}"
     )

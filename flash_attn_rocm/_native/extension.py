@@ -51,7 +51,7 @@ if checkout.is_unbuilt():
 try:
     import torch
 except Exception as error:
-    _cure = advice.for_failed_torch(str(error))
+    _cure = build_info.for_failed_torch(str(error))
     raise ImportError(
         f"flash_attn_rocm needs PyTorch 2.7 or later, and importing it failed: {error}. {_cure}"
     ) from error

@@ -9,7 +9,7 @@ import torch
 
 import flash_attn_rocm
 from flash_attn_rocm import _manifest as manifest
-from flash_attn_rocm._machine import build_info, gpus
+from flash_attn_rocm._machine import build_info, gpus, spelling
 from flash_attn_rocm._native import devices
 from flash_attn_rocm._native.passes import APPEND, BACKWARD, Choice, MaskFacts, Sizes, Use
 from flash_attn_rocm._selection import classes, loop, self_check, store
@@ -62,9 +62,7 @@ def _stored(key: store.Key) -> Mapping[str, store.Choice]:
     try:
         record = None if path is None else store.read(path, key)
     except store.UnusableFileError as error:
-        _logger.warning(
-            "flash_attn_rocm ignores %s: %s. To tune again, run: python -m flash_attn_rocm tune", path, error
-        )
+        _logger.warning("flash_attn_rocm ignores %s: %s. To tune again, run: %s", path, error, spelling.command("tune"))
         return {}
     return {} if record is None else record.classes
 

@@ -23,6 +23,7 @@ from fakes import (
     printing,
     write_program,
 )
+from support.node_zips import unpack, write_zip
 
 from build_tools import cache, toolchain
 from build_tools.from_package import manifest
@@ -131,6 +132,36 @@ def test_wheel_holds_what_its_platform_needs_and_no_more(release, platform, modu
     assert {name.partition("/")[2] for name in names if "dist-info" not in name} == sources | built
     assert len(record["kernels"]) == sum(map(len, manifest.FAMILIES["rdna4"].builds.values()))
     assert all(record["kernels"].values())
+
+
+def test_zip_holds_both_wheels_once_in_paths_that_windows_can_unpack(release):
+    (path,) = release.glob("*.zip")
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        copy = archive.read("flash-attn-rocm/flash_attn_rocm_copy.txt").decode().strip()
+        for wheel in map(zipfile.ZipFile, release.glob("*.whl")):
+            with wheel:
+                for name in filter(re.compile(r".*/(_C\..*|.*\.hsaco)").fullmatch, wheel.namelist()):
+                    assert archive.read(f"flash-attn-rocm/{copy}/{name}") == wheel.read(name)
+    assert {"_C.pyd", "_C.abi3.so", "LICENSE", "README.md", "install.md"} < {Path(name).name for name in names}
+    kernels = [Path(name).name for name in names if name.endswith(".hsaco")]
+    assert len(kernels) == sum(map(len, manifest.FAMILIES["rdna4"].builds.values()))
+    assert len({name.lower() for name in names}) == len(names)
+    assert all(name.isascii() for name in names)
+    # Explorer adds a folder with the zip's name. docs/install.md promises the other half of Windows' limit.
+    assert max(len(f"{path.stem}/{name}") for name in names) <= 140
+
+
+def test_zip_needs_no_pip_and_gives_way_to_a_newer_wheel(user, release):
+    folder = unpack(*release.glob("*.zip"), user.home / "custom_nodes") / "flash-attn-rocm"
+    report = json.loads(user.run(user.python, folder / "command.py", "doctor", "--json", PATH=""))
+    assert report["ok"]
+    assert report["build"]["code_objects"]["gfx1201"]
+    assert Path(report["build"]["folder"]).is_relative_to(folder)
+
+    user.pip_install(*release.glob("*manylinux*.whl"))
+    older = unpack(write_zip(user.home / "older", "0.0.1"), user.home / "another") / "flash-attn-rocm"
+    assert report["versions"]["flash_attn_rocm"] in user.run(user.python, older / "command.py", "--version")
 
 
 def test_wheel_leaves_torch_alone_even_when_forced(user, release):

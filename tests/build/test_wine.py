@@ -21,6 +21,7 @@ from fakes import (
     write_program,
 )
 from support.c_api_cases import DEFAULT_TILING_SOURCES
+from support.node_zips import unpack
 
 from build_tools import kernels, process, seal, windows_imports
 from build_tools.from_package import manifest
@@ -171,12 +172,47 @@ def test_sdk_compiler_serves_without_the_pinned_one(windows):
     assert all(r"ROCm\6.4\bin\clang.exe" in record["compiler"][part] for part in ("amd", "host"))
 
 
-def test_wheel_cross_built_on_linux_runs(windows):
+@pytest.fixture(scope="module")
+def release(windows):
     source = copy_source(windows.home / "cross")
-    command = [sys.executable, "-m", "build_tools.release", "--platform=win_amd64", "--archs=cpu"]
-    outcome = process.run(command, timeout=600, cwd=source)
+    outcome = process.run([sys.executable, "-m", "build_tools.release", "--archs=cpu"], timeout=600, cwd=source)
     assert not outcome.failure, outcome.output
+    return source / "dist"
+
+
+def test_wheel_cross_built_on_linux_runs(windows, release):
     target = windows.home / "from the wheel"
-    windows.run(windows.python, "-m", "pip", "install", "--target", target, *source.glob("dist/*.whl"))
+    windows.run(windows.python, "-m", "pip", "install", "--target", target, *release.glob("*win_amd64.whl"))
     code = "import runpy, sys; sys.path.insert(0, sys.argv[1]); runpy.run_path(sys.argv[2])"
     assert "from the wheel" in windows.run(windows.python, "-X", "utf8", "-c", code, target, HERE / "main_job.py")
+
+
+@pytest.fixture(scope="module")
+def unpacked(windows, release):
+    """The zip's folder, where Explorer's Extract All puts it."""
+    (archive,) = release.glob("*.zip")
+    return unpack(archive, windows.home / "ComfyUI" / "custom_nodes" / archive.stem) / "flash-attn-rocm"
+
+
+def test_zip_serves_comfyui_on_the_portable_python(windows, unpacked):
+    """Where earlier tests have installed the package, that has the same version, and so gives way."""
+    (windows.site / "bystander.py").write_text("sees_flash_attn = None")
+    (witness := unpacked.parents[1] / "witness").mkdir()
+    (witness / "__init__.py").write_text("import flash_attn_rocm._C as module; print(module.__file__)")
+    stand_in = HERE.parent / "comfyui" / "stand_in_comfyui.py"
+    output = windows.run(windows.python, "-s", "-X", "utf8", stand_in, unpacked.parents[2], "--use-flash-attention")
+    assert re.search(rf"{re.escape(windows.path(unpacked))}.*_C\.pyd", output), output
+    assert '"kernel calls": 1' in output
+    assert '"torch came early": false' in output
+
+
+def test_zips_doctor_passes_and_advises_a_command_that_runs(windows, unpacked):
+    # Other tests' stand-in in System32 would pass for a Radeon that this torch cannot use.
+    (windows.system32 / "amdhip64_7.dll").unlink(missing_ok=True)
+    report = json.loads(windows.run(windows.python, "-s", unpacked / "command.py", "doctor", "--json"))
+    assert report["ok"]
+    assert report["build"]["folder"].startswith(windows.path(unpacked))
+
+    code = "import subprocess, sys; sys.path.insert(0, sys.argv[1]); sys.argv[0] = 'flash-attn-rocm'; "
+    code += "from flash_attn_rocm._machine import spelling; subprocess.run(spelling.command('tune', '-h'), shell=True)"
+    assert "usage: flash-attn-rocm tune" in windows.run(windows.python, "-c", code, *unpacked.glob("[0-9]*"))

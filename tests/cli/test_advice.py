@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from flash_attn_rocm._cli.doctor import fixes, installation
-from flash_attn_rocm._machine import advice
+from flash_attn_rocm._machine import advice, build_info
 from flash_attn_rocm._machine.advice import Gpu
 from flash_attn_rocm._native import devices
 
@@ -98,7 +98,7 @@ def test_rdna2_on_windows_is_sent_to_therock(windows):
 
 def test_a_blocked_file_is_known_in_any_language(windows):
     assert "Smart App Control" in fixes.for_extension(f"DLL load failed while importing _C: {windows}")
-    assert "Smart App Control" in advice.for_failed_torch("[WinError 4551] ... Error loading amdhip64_7.dll")
+    assert "Smart App Control" in build_info.for_failed_torch("[WinError 4551] ... Error loading amdhip64_7.dll")
     assert "pip install" in fixes.for_extension("DLL load failed while importing _C: Das Modul wurde nicht gefunden.")
 
 

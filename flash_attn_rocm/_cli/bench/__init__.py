@@ -5,10 +5,10 @@ import importlib
 import os
 from types import ModuleType
 
-from flash_attn_rocm._machine import variables
+from flash_attn_rocm._machine import spelling, variables
 
 CPU_GFLOP = 50
-DOCTOR = "For the cause and its fix, run: python -m flash_attn_rocm doctor"
+DOCTOR = f"For the cause and its fix, run: {spelling.command('doctor')}"
 
 
 def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -8,7 +8,7 @@ from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._cli import terminal
 from flash_attn_rocm._cli.doctor import fixes, installation
 from flash_attn_rocm._cli.doctor.worker import ProbeError, Worker
-from flash_attn_rocm._machine import advice
+from flash_attn_rocm._machine import advice, build_info
 
 Report = dict[str, Any]
 
@@ -54,7 +54,7 @@ def _survey(report: Report, worker: Worker) -> list[Report]:
     try:
         report["versions"] |= worker.call("torch_versions")
     except ProbeError as error:
-        _add_problem(report, f"torch cannot be imported: {error}", advice.for_failed_torch(str(error)))
+        _add_problem(report, f"torch cannot be imported: {error}", build_info.for_failed_torch(str(error)))
         return []
 
     gpus, rocm_torch = [], bool(report["versions"]["hip"])

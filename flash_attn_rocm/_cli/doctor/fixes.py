@@ -18,7 +18,7 @@ _NO_TORCH_KERNELS = re.compile(
 
 
 def reinstall(target: str | None = None) -> str:
-    return f"Run: {build_info.rebuild_command(target or next(iter(build_info.built_targets()), 'native'))}"
+    return build_info.for_missing_kernels(target) if target else build_info.for_damage()
 
 
 def for_extension(message: str) -> str:
@@ -59,7 +59,7 @@ def for_failure(device: str, target: str, message: str, gpus: Sequence[Gpu] = ()
     if device == "cpu":
         return f"Set FLASH_ATTN_ROCM_CPU_ISA=portable. {_REPORT}"
     if "code_objects" in message or ".hsaco" in message:
-        return reinstall(target)
+        return reinstall()
 
     steps = [
         f"Unset {name}, which makes the GPU run another model's code, and reinstall."

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from flash_attn_rocm._machine import spelling
+
 
 def render(report: dict[str, Any]) -> str:
     sections = [_table(_installation_rows(report))]
@@ -47,7 +49,7 @@ def _tuning_lines(device: str, tuning: dict[str, Any]) -> Iterator[str]:
     if tuning["note"]:
         yield tuning["note"]
     if tuning["file"] and (tuning["note"] or not tuning["date"]):
-        yield f"For more speed, run: python -m flash_attn_rocm tune --device {device}"
+        yield f"For more speed, run: {spelling.command('tune', '--device', device)}"
 
 
 def _verdict(report: dict[str, Any]) -> str:

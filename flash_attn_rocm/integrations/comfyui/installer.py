@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from flash_attn_rocm._machine import variables
+from flash_attn_rocm._machine import PACKAGE, copies, variables
 
 # Not the package's name, which it would shadow when another node puts custom_nodes on sys.path.
 FOLDER = "ComfyUI-flash-attn-rocm"
@@ -18,6 +18,8 @@ _SHIM = Path(__file__).resolve().parent / "shim"
 _RECORD_KEY = "flash_attn_rocm_sha256"
 _RELATIVE_NAME = re.compile(r"(\w[\w -]*/)*\w[\w .-]*")  # It cannot leave the folder.
 _ENVIRONMENTS = ("../python_embeded", "venv", ".venv")  # From the ComfyUI folder.
+_ZIP_RULE = "The zip in {} has its own copy of the package. ComfyUI uses the installed one only if that is newer."
+_ZIP_STAYS = "ComfyUI still loads the zip in {}. To remove that too, close ComfyUI and delete the folder."
 
 
 class RefusalError(Exception):
@@ -40,7 +42,11 @@ def find_custom_nodes(typed: str) -> Path:
 
 def install(custom_nodes: Path) -> list[str]:
     """Write or update our files, and return the lines to print."""
+    if own := copies.node_folder(PACKAGE):
+        raise RefusalError(f"this copy came from the zip, and needs no command: put {own} in {custom_nodes}.")
     folder, files = custom_nodes / FOLDER, _shim_files()
+    if _holds_zip(folder):
+        return [f"Already installed, from the zip: {folder}", _ZIP_RULE.format(folder)]
     ours = _our_files(folder, files)
     if foreign := [name for name in files if name not in ours and os.path.lexists(folder / name)]:
         raise RefusalError(
@@ -58,7 +64,8 @@ def install(custom_nodes: Path) -> list[str]:
     outcome = "Already installed" if not outdated else "Updated" if ours else "Installed"
     return [
         f"{outcome}: {folder}",
-        "Restart ComfyUI. Then add the two 'Flash Attention ROCm' nodes, or start it with --use-flash-attention.",
+        "Restart ComfyUI. Every workflow then uses it.",
+        *map(_ZIP_RULE.format, copies.node_folders(custom_nodes)),
         *_other_python(custom_nodes.parent),
     ]
 
@@ -66,6 +73,20 @@ def install(custom_nodes: Path) -> list[str]:
 def uninstall(custom_nodes: Path) -> list[str]:
     """Remove the files that are still as we wrote them, and return the lines to print."""
     folder = custom_nodes / FOLDER
+    if _holds_zip(folder):
+        raise RefusalError(
+            f"{folder} holds the zip's files, which this command did not write. Nothing was removed. "
+            "Close ComfyUI, and delete that folder."
+        )
+    return [*_remove_ours(folder), *map(_ZIP_STAYS.format, copies.node_folders(custom_nodes))]
+
+
+def _holds_zip(folder: Path) -> bool:
+    """Unpacked there, the zip has replaced our two scripts with its own."""
+    return any(other.is_relative_to(folder) for other in copies.node_folders(folder.parent))
+
+
+def _remove_ours(folder: Path) -> list[str]:
     if not folder.is_dir():
         return [f"Nothing to remove: {folder} does not exist."]
     names = [*_our_files(folder, _shim_files()), *([RECORD] if (folder / RECORD).exists() else [])]
