@@ -23,7 +23,7 @@ env:
 
 jobs:
   build:
-    name: Build the sdist and both wheels
+    name: Build the sdist, both wheels and ComfyUI's zip
     runs-on: ubuntu-latest
     timeout-minutes: 120 # Each of the 16 instruction streams takes about three minutes of one core.
     steps:
@@ -32,7 +32,9 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install ".[test]" --config-settings archs=cpu
-      - run: python -m build_tools.release
+      - run: python -m build_tools.release --publisher "$PUBLISHER" --url "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+        env:
+          PUBLISHER: ${{ vars.COMFY_PUBLISHER }} # Empty until the repository's owner sets it.
       - uses: actions/upload-artifact@v4
         with:
           name: dist
@@ -63,6 +65,7 @@ jobs:
           path: dist
       - run: python -m pip install "${{ matrix.torch }}" --index-url "$CPU_TORCH"
       - run: python -m pip install numpy pytest
+      - run: python -m zipfile -e dist/*.zip custom_nodes && python custom_nodes/flash-attn-rocm/command.py doctor
       - run: python -m pip install --no-index --find-links dist --only-binary ":all:" flash_attn_rocm
       - run: python tests/build/main_job.py
       - run: python -m pytest tests/api/test_accuracy.py tests/api/test_bad_input.py

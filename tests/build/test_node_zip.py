@@ -10,6 +10,7 @@ import pytest
 from support.node_zips import CPU_ONLY, write_wheel, write_zip
 
 from build_tools import ROOT, BuildError, host, node_zip, registry, release
+from build_tools.from_package import manifest
 
 PLATFORMS = host.RELEASE_PLATFORMS
 
@@ -115,6 +116,16 @@ def test_the_same_files_give_the_same_bytes(tmp_path, monkeypatch):
     first = write_zip(tmp_path / "first", "1.0.0").read_bytes()
     monkeypatch.setattr("time.time", lambda: 2e9)
     assert write_zip(tmp_path / "second", "1.0.0").read_bytes() == first
+
+
+def test_windows_can_unpack_every_name_within_the_documented_length(tmp_path):
+    objects = {item for target in manifest.AMD_TARGETS for item in manifest.code_objects(target)}
+    kernels = {f"code_objects/gfx1201/{source}_{dtype}_d{size}.hsaco": b"" for source, dtype, size in objects}
+    with zipfile.ZipFile(path := write_zip(tmp_path, "0.10.0", kernels)) as archive:
+        names = archive.namelist()
+    assert len({name.lower() for name in names}) == len(names)
+    assert all(name.isascii() for name in names)
+    assert max(len(f"/{path.stem}/{name}") for name in names) <= 140  # Explorer adds a folder with the zip's name.
 
 
 def test_the_tuning_key_covers_both_modules(tmp_path):

@@ -206,9 +206,16 @@ def test_zip_serves_comfyui_on_the_portable_python(windows, unpacked):
     assert '"torch came early": false' in output
 
 
+@pytest.fixture
+def without_driver(windows, libraries):
+    """To doctor, the decoy in System32 is a Radeon that this torch cannot use."""
+    hidden = libraries[1].rename(windows.root / "decoy")
+    yield
+    hidden.rename(libraries[1])
+
+
+@pytest.mark.usefixtures("without_driver")
 def test_zips_doctor_passes_and_advises_a_command_that_runs(windows, unpacked):
-    # Other tests' stand-in in System32 would pass for a Radeon that this torch cannot use.
-    (windows.system32 / "amdhip64_7.dll").unlink(missing_ok=True)
     report = json.loads(windows.run(windows.python, "-s", unpacked / "command.py", "doctor", "--json"))
     assert report["ok"]
     assert report["build"]["folder"].startswith(windows.path(unpacked))

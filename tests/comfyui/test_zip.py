@@ -250,9 +250,7 @@ def test_a_path_that_is_too_long_for_windows_is_named(tmp_path, monkeypatch):
 def test_doctors_workers_use_the_zips_copy(comfy, zips):
     comfy.pip_install("0.9.0")
     folder = unpack(zips("1.0.0"), comfy.nodes) / INNER
-    (comfy.site / "torch.py").write_text(
-        "import flash_attn_rocm; raise OSError(f'asked by {flash_attn_rocm.__file__}')"
-    )
+    (comfy.site / "torch.py").write_text("import flash_attn_rocm as x; raise OSError(f'asked by {x.__file__}')")
     report = json.loads(comfy.python(folder / "command.py", "doctor", "--json").stdout)
     assert report["build"]["folder"] == str(package_in(folder))
     assert report["problems"][0]["problem"].endswith(f"asked by {package_in(folder) / '__init__.py'}")
