@@ -35,8 +35,8 @@ def _seconds(model: Any, prompts: torch.Tensor, mask: torch.Tensor, tokens: int)
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generate", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--tokens", type=int, default=16)
     options = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     models = [_model(name, device) for name in (register_transformers(), "sdpa")]
@@ -45,9 +45,13 @@ def main() -> None:
         mask = (torch.arange(40) >= torch.tensor(paddings)[:, None]).to(prompts)
         # cuDNN would plan again for each new length.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            rounds = [[_seconds(x, prompts, mask, options.tokens) for x in models] for _ in range(1 + options.rounds)]
-        ours, sdpa = (statistics.median(times) * 1e3 for times in zip(*rounds[1:], strict=True))
-        print(f"{name}: rocm_fa {ours:.1f} ms, sdpa {sdpa:.1f} ms, ratio {ours / sdpa:.2f}")
+            rounds = [  # They take turns to go first.
+                [_seconds(model, prompts, mask, options.tokens) for model in models[::turn]][::turn]
+                for turn in (1, -1) * (1 + max(1, options.rounds // 2))
+            ][2:]
+        ours, sdpa = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
+        ratio = statistics.median(first / second for first, second in rounds)
+        print(f"{name}: rocm_fa {ours:.1f} ms, sdpa {sdpa:.1f} ms, ratio {ratio:.3f}")
     print(f"Calls handed to PyTorch: {fallback_calls() or 'none'}")
 
 

@@ -10,7 +10,8 @@
 /* What _native/extension.py hands over, by name. */
 #define FAR_BOUND_OBJECTS(X)                                                                        \
   X(RefusedError) X(Tensor) X(Parameter) X(Float) X(Int) X(Bool) X(Tuple) X(List) X(true_) X(none)  \
-  X(new_empty) X(new_empty_strided) X(new_floats) X(dtypes) X(option_names) X(option_defaults)
+  X(empty_like) X(new_empty) X(new_empty_strided) X(new_floats) X(dtypes) X(option_names)           \
+  X(option_defaults)
 /* The attributes of a tensor that are read. */
 #define FAR_TENSOR_ATTRIBUTES(X)                                                                    \
   X(data_ptr) X(shape) X(stride) X(storage_offset) X(dtype) X(device) X(is_neg) X(requires_grad)    \

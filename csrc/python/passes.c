@@ -220,6 +220,11 @@ static far_status allocate_out(job *self, far_forward_args *problem) {
   }
   problem->out = (far_tensor){NULL, s[0], s[1], s[2]};
   far_drop_unused_strides(&problem->out, far_query_extents(problem));
+  const int64_t *of_q = request->queries.strides;
+  const bool has_qs_shape = request->out_axes == request->axes && channels == q[3] && problem->head_size > 1;
+  if (has_qs_shape && (of_q[0] == s[0] || request->axes == FAR_NO_BATCH) && of_q[1] == s[1] && of_q[2] == s[2]) {
+    return far_allocate(far_bound.empty_like, request->q, 0, NULL, NULL, &self->made[OUT], &problem->out.data);
+  }
   const struct {
     int rank;
     int64_t sizes[4], strides[4];

@@ -49,6 +49,7 @@ static bool is_on_the_device(far_reader *reader, PyObject *tensor) {
 
 /* Where a storage has no memory, as a functional tensor's has not, torch adds the offset to NULL. */
 static bool has_memory(PyObject *tensor, const far_view *view) {
+  if ((uintptr_t)view->data >> 44) return true; /* No offset is that large, and most addresses are. */
   const int bytes = view->dtype == FAR_INT64 ? 8 : view->dtype == FAR_INT32 ? 4 : far_dtype_bytes(view->dtype);
   return (uintptr_t)view->data != (uintptr_t)as_address(call(tensor, far_bound.storage_offset)) * (unsigned)bytes;
 }

@@ -56,8 +56,8 @@ static inline far_tensor far_as_tensor(const far_view *view) {
   return view->data ? (far_tensor){view->data, view->strides[0], view->strides[1], view->strides[2]} : (far_tensor){0};
 }
 
-/* Allocates through torch, beside `like`, with one of far_bound's functions. `strides` is for new_empty_strided.
- * Any failure is Python's, and leaves its exception set. */
+/* Allocates through torch, beside `like`, with one of far_bound's functions. `strides` is for new_empty_strided, and
+ * empty_like has no `sizes` either. Any failure is Python's, and leaves its exception set. */
 far_status far_allocate(PyObject *function, PyObject *like, int rank, const int64_t *sizes, const int64_t *strides,
                         PyObject **tensor, void **data);
 

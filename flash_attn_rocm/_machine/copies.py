@@ -109,8 +109,10 @@ def _rank(copy: Copy) -> tuple[object, ...]:
     return [*map(int, numbers.split("."))], stage, node_folder(copy.package) is not None, str(copy.package)
 
 
-def _drop_hooks(package: Path) -> None:
-    """The folder of `comfyui install` may have started the installed copy already, whose hook would load its files."""
+def _unload(package: Path) -> None:
+    """The folder of `comfyui install` may have started the installed copy already, as far as it goes without torch."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == NAME]:
+        del sys.modules[name]
     for finder in list(sys.meta_path):
         code = getattr(getattr(finder, "find_spec", None), "__code__", None)
         if code and Path(code.co_filename).is_relative_to(package):
@@ -125,7 +127,7 @@ def choose(folder: Path, alone: bool = False) -> tuple[Path, list[str]]:
     """
     spec = importlib.util.find_spec(NAME)
     visible = Path(spec.origin).parent if spec and spec.origin else None
-    if visible and NAME in sys.modules:
+    if visible and f"{NAME}._C" in sys.modules:
         return visible, [f"{NAME} in {visible} is used, because it was imported before {folder} started."]
     homes = [] if alone else [home for home in folder.parents[:2] if home.name.lower() == "custom_nodes"]
     folders = dict.fromkeys([folder, *(other for home in homes for other in node_folders(home))])
@@ -143,6 +145,6 @@ def choose(folder: Path, alone: bool = False) -> tuple[Path, list[str]]:
         sys.path.insert(0, str(best.package.parent))  # Child processes get it as they get the rest of sys.path.
         for copy in others:
             if copy.package == visible:
-                _drop_hooks(copy.package)
+                _unload(copy.package)
                 notes.append(f"{best} is used, and not {copy}{f': {copy.damage}' if copy.damage else ''}.")
     return best.package, notes

@@ -25,6 +25,7 @@ def _objects_to_bind() -> object:
         Parameter=torch.nn.Parameter,
         true_=True,
         none=None,
+        empty_like=torch.empty_like,
         new_empty=torch.Tensor.new_empty,
         new_empty_strided=torch.Tensor.new_empty_strided,
         new_floats=functools.partial(torch.Tensor.new_empty, dtype=torch.float32),

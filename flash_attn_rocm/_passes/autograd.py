@@ -29,11 +29,13 @@ def requires_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
 
 def plain_tensors_require_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
     """Of unchecked ones. A subclass or a tracer's proxy must not see the question."""
-    x: Any
-    for x in (q, k, v, options.sinks):  # noqa: SIM110  # `any` takes twice as long.
-        if type(x) in ops.PLAIN_TYPES and x.requires_grad:
-            return True
-    return False
+    plain, sinks = ops.PLAIN_TYPES, options.sinks
+    return bool(  # A loop takes twice as long.
+        (type(q) in plain and q.requires_grad)
+        or (type(k) in plain and k.requires_grad)
+        or (type(v) in plain and v.requires_grad)
+        or (sinks is not None and type(sinks) in plain and sinks.requires_grad)
+    )
 
 
 def attend(
@@ -73,8 +75,12 @@ def gradients(
     is_recorded = torch.is_grad_enabled()
     if not (is_recorded or private.is_watched() or private.count_function_modes()):
         # A gradient that is laid out like its view needs no copy on its way to the base.
-        like = torch.empty_like if options.axes == HEADS_FIRST else lambda x: x.new_empty(x.shape)
-        found = [like(x) for x in (q, k, v) if x is not None]
+        is_view = options.axes == HEADS_FIRST
+        found = [
+            torch.empty_like(x) if is_view or x.is_contiguous() else x.new_empty(x.shape)
+            for x in (q, k, v)
+            if x is not None
+        ]
         if out_gradient.stride(-1) == 0:  # That of a sum.
             out_gradient = out_gradient.contiguous()
         try:

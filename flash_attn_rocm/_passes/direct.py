@@ -18,6 +18,8 @@ from flash_attn_rocm._passes.autograd import STACKED
 from flash_attn_rocm._selection import choices
 from flash_attn_rocm._torch import private
 
+_record = private.bare_apply(autograd.Attention)
+
 
 def attend(
     q: Any, k: Any, v: Any, options: Options, flags: int = 0, choose: Chooser = choices.choose, new: object = None
@@ -37,8 +39,10 @@ def attend(
         if is_grad_enabled():
             flags |= RECORDING
             if not flags & SPARE_ENTRIES and autograd.plain_tensors_require_gradients(q, k, v, options):
-                flags |= UNCHECKED | FOR_GRADIENTS
-                return autograd.Attention.apply(q, k, v, options.sinks, options, choose, flags)  # type: ignore[no-any-return, no-untyped-call]
+                mask = options.attn_mask
+                if mask is not None and (type(mask) is not torch.Tensor or mask.is_inference()):  # It cannot be saved.
+                    return None
+                return _record(q, k, v, options.sinks, options, choose, flags | UNCHECKED | FOR_GRADIENTS)  # type: ignore[no-any-return]
         if flags & STACKED:
             q, k, v = ops.unstack(q, k, v)
         results = native.forward(q, k, v, options, choose, flags | UNCHECKED, new)

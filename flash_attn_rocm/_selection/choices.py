@@ -26,10 +26,12 @@ class Tuning:
         self.tilings: dict[str, int] = {}
         self.winners: dict[str, str] = {}
         self.settled: set[str] = set()  # The classes that have a result for this torch.
+        self.routine: set[tuple[Use, int]] = set()  # With their tiling: calls that are checked and ours at any size.
         for name, choice in chosen.items():
             self.adopt(name, choice)
 
     def adopt(self, name: str, choice: store.Choice) -> None:
+        self.routine.clear()
         if choice.tiling:
             self.tilings[name] = choice.tiling
         if is_current(choice):

@@ -118,6 +118,16 @@ def has_no_memory(tensor: torch.Tensor) -> bool:
 
 is_forward_ad_enabled = _find("torch._C:_is_fwd_grad_enabled", _always(False))
 current_backward_pass = _find("torch._C:_current_graph_task_id", _always(0))
+_FunctionBase = _find("torch._C:_FunctionBase", None)
+
+
+def bare_apply(function: "type[torch.autograd.Function]") -> Callable[..., Any]:
+    """Return its `apply` without the 10 microseconds that go to torch.func, for calls that are not watched."""
+    apply: Callable[..., Any] = (
+        function.apply if _FunctionBase is None else vars(_FunctionBase)["apply"].__get__(None, function)
+    )
+    return apply
+
 
 # ---- GPUs ----
 

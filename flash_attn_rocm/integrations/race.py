@@ -58,6 +58,8 @@ def run(
         path = None if key is None else store.path_for(key)
         if kind is None or key is None or path is None or not (backend := torch_backends.backend_for(index, kind)):
             return
+        if not torch_backends.fused_backend(q, k, v, options.attn_mask, kind.causal):
+            return
         if availability.gpu_problem(index, kind.dtype, kind.head_size, kind.value_head_size) is not None:
             return
         try:
@@ -71,6 +73,7 @@ def run(
             _logger.info("flash_attn_rocm puts off timing %s calls against SDPA: memory is short.", name)
             return
         if choice is None:
+            _logger.info("flash_attn_rocm puts off timing %s calls against SDPA: this try gave no result.", name)
             return
         choices.on_gpu(index).adopt(name, choice)
         try:
@@ -132,7 +135,7 @@ class _Race:
     ) -> None:
         self._inputs, self._kind, self._order = (q, k, v), kind, options.out_order
         self._options = Options(options.softmax_scale, kind.causal, attn_mask=mask)
-        self._seconds: dict[int, list[float]] = {}  # The first of each may include loading a kernel.
+        self._seconds: dict[int, list[float]] = {}  # The first of each may include loading a kernel, and is no result.
         self._start = time.perf_counter()
 
     def spent(self) -> float:
@@ -141,8 +144,6 @@ class _Race:
     def run(self, backend: str, target: str, tuned_tiling: int | None) -> store.Choice | None:
         """Return None if it tells nothing. A tiling that `tune` chose on several shapes is not questioned."""
         (q, k, v), mask, kind = self._inputs, self._options.attn_mask, self._kind
-        if not torch_backends.fused_backend(q, k, v, mask, kind.causal):
-            return None
         # The results, a copy in another layout, and SDPA's padded copy of the mask.
         needed = 2 * (q.nbytes + kind.needs_gradients * (2 * q.nbytes + k.nbytes + v.nbytes))
         if _free_bytes(q.device) < needed + (0 if mask is None else 2 * mask.numel() * q.itemsize) + _SPARE_BYTES:
@@ -160,15 +161,15 @@ class _Race:
             return None
         is_faulty = not sdpa_launches
         for candidate in [SDPA] * sdpa_launches + others:
-            if self._has_time(4 * self._seconds[first][0]):
+            if self._has_time((4 + len(self._seconds)) * self._seconds[first][0]):
                 found = self._try(candidate)
                 if found is None or not (found - expected).norm() <= _MOST_DIFFERENCE * expected.norm():
                     self._seconds.pop(candidate, None)
                     is_faulty |= candidate == SDPA
         self._time_in_turns()
 
-        seconds = {x: [statistics.median(times[1:] or times)] for x, times in self._seconds.items()}
-        if SDPA not in seconds and not is_faulty:
+        seconds = {x: [statistics.median(times[1:])] for x, times in self._seconds.items() if times[1:]}
+        if first not in seconds or (SDPA not in seconds and not is_faulty):
             return None
         seconds[0] = seconds.pop(first)
         choice = decide(seconds, backend, is_faulty, sdpa_margin=1.0)

@@ -18,7 +18,7 @@ from flash_attn_rocm._native.extension import RefusedError, kernel_calls
 from flash_attn_rocm._native.options import MERGED_HEADS, Options, changed, needs
 from flash_attn_rocm._native.passes import Choice, Chooser, MaskFacts, Sizes, Use
 from flash_attn_rocm._passes import autograd, availability, direct, dropout, replay
-from flash_attn_rocm._selection import choices, classes, store
+from flash_attn_rocm._selection import choices, classes, loop, self_check, store
 from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import run_while_tracing, surely
 from flash_attn_rocm.integrations import host, race, torch_backends
@@ -91,13 +91,20 @@ def is_plain(tensor: object) -> bool:
 
 def choose(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
     """A chooser that refuses wherever `attend` might decide against our kernels, or race them."""
-    if (index := use[1]) >= 0:
-        winners, races = choices.on_gpu(index).winners, host.policy.races
-        name = choices.class_of(use, sizes, mask, bool(use[6])) if winners or races else None
-        winner = winners.get(name or "")
-        if winner != store.OURS and (winner or torch_backends.is_cdna(index) or (races and race.is_due(index, name))):
-            raise RefusedError
-    return choose_without_sdpa(use, sizes, mask, order)
+    index, training = use[1], use[6]
+    if index < 0:
+        return choose_without_sdpa(use, sizes, mask, order)
+    tuning, races, tiling = choices.on_gpu(index), host.policy.races, loop.default_tiling()
+    if not races and (use, tiling) in tuning.routine:
+        return tiling, private.current_stream(index), 1, False, order
+    name = choices.class_of(use, sizes, mask, bool(training)) if tuning.winners or races else None
+    winner = tuning.winners.get(name or "")
+    if winner != store.OURS and (winner or torch_backends.is_cdna(index) or (races and race.is_due(index, name))):
+        raise RefusedError
+    choice = choose_without_sdpa(use, sizes, mask, order)
+    if not (races or training or tuning.winners or tuning.tilings or self_check.is_capturing(index)):
+        tuning.routine.add((use, tiling))
+    return choice
 
 
 def choose_without_sdpa(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
@@ -114,12 +121,10 @@ def attend_directly(
     q: Any, k: Any, v: Any, options: Options, flags: int = 0, chooser: Chooser = choose
 ) -> torch.Tensor | None:
     """Return the output, or None if the call needs `attend`'s care. The arguments may be anything."""
-    mask = options.attn_mask
     if torch.compiler.is_compiling():
         return None
-    if mask is not None and torch.is_grad_enabled() and (type(mask) is not torch.Tensor or mask.is_inference()):
-        return None
     if private.is_any_autocast_enabled():
+        mask = options.attn_mask
         if not (type(q) is type(k) is type(v) is torch.Tensor and (mask is None or type(mask) is torch.Tensor)):
             return None
         q, k, v, cast = autocast(q, k, v, mask)

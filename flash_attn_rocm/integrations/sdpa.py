@@ -8,7 +8,7 @@ from typing import Any, ParamSpec
 
 import torch
 
-from flash_attn_rocm._native.options import DEFAULTS, HEADS_FIRST, Options
+from flash_attn_rocm._native.options import DEFAULTS, HEADS_FIRST, NAMES, Options
 from flash_attn_rocm._native.passes import UNGROUPED
 from flash_attn_rocm._passes import autograd
 from flash_attn_rocm._torch import private
@@ -18,6 +18,8 @@ from flash_attn_rocm.integrations.sdpa_backends import MATH
 from flash_attn_rocm.integrations.torch_backends import torch_sdpa
 
 _Parameters = ParamSpec("_Parameters")
+_new_tuple = tuple.__new__  # A third of the time that Options(...) takes.
+_OTHER_OPTIONS = Options(top_left=True, axes=HEADS_FIRST, out_axes=HEADS_FIRST)[NAMES.index("dropout_p") + 1 :]
 
 
 def _overridable(attend: Callable[_Parameters, torch.Tensor]) -> Callable[_Parameters, torch.Tensor]:
@@ -28,7 +30,7 @@ def _overridable(attend: Callable[_Parameters, torch.Tensor]) -> Callable[_Param
 
     @functools.wraps(attend)
     def ours(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
-        if host.standing_aside():
+        if host.policy.can_stand_aside and host.standing_aside():
             return routing.stand_aside(lambda: torch_sdpa(*args, **kwargs))
         if private.count_function_modes() and private.has_function_modes():
             if private.pop_function_mode is None:
@@ -66,9 +68,7 @@ def scaled_dot_product_attention(
             and autograd.plain_tensors_require_gradients(query, key, value, DEFAULTS)
         ):
             mask = sdpa_backends.mask_to_save(mask, False) if routing.is_plain(mask) else mask
-        options = Options(
-            scale, is_causal, attn_mask=mask, dropout_p=dropout_p, top_left=True, axes=HEADS_FIRST, out_axes=HEADS_FIRST
-        )
+        options = _new_tuple(Options, (scale, is_causal, (-1, -1), 0.0, None, mask, dropout_p, *_OTHER_OPTIONS))
         out = routing.attend_directly(query, key, value, options, 0 if enable_gqa else UNGROUPED, sdpa_backends.choose)
         if out is not None:
             return out

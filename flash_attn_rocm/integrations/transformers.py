@@ -20,6 +20,8 @@ from flash_attn_rocm.integrations.transformers_band import Band, recognise, sepa
 
 NAME = "rocm_fa"  # transformers takes any name with "flash" in it for one of its own, or for a kernel on the Hub.
 
+_PLAIN_OPTIONS = frozenset(("scaling", "dropout", "is_causal", "position_ids", "cache_position", "use_cache"))
+
 _Result = tuple[torch.Tensor, torch.Tensor | None]  # [batch, tokens, heads, head_size], and perhaps the weights.
 
 
@@ -90,6 +92,11 @@ def _attention(
     """The inputs are [batch, heads, tokens, head_size]. A mask already holds the causality and any sliding window."""
     if options.get("block_indices") is not None:
         raise ValueError(f'{NAME} got block_indices in place of a mask; use "sdpa" for this model')
+    is_plain = attention_mask is None and _PLAIN_OPTIONS.issuperset(options)
+    if is_plain and not torch.compiler.is_compiling() and query.shape[2] == 1:  # A step of decoding sees every key.
+        plain = Options(options.get("scaling"), dropout_p=options.get("dropout", 0.0), axes=HEADS_FIRST)
+        if (out := routing.attend_directly(query, key, value, plain)) is not None:
+            return out, None
     if query.shape[0] != key.shape[0]:  # Learned queries serve a whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
 

@@ -80,7 +80,7 @@ def test_whichever_is_ahead_at_all_gets_the_first_call_too(track, index, lead, r
     assert route(q.transpose(1, 2).contiguous().transpose(1, 2), k, v) == route(q, k, v) == reasons
 
 
-@pytest.mark.parametrize("slowest", [0.03, 0.08, 0.17])
+@pytest.mark.parametrize("slowest", [0.03, 0.08, 0.14])
 def test_it_keeps_to_a_second(track, slowest):
     track.seconds = {0: slowest, 1: slowest, 2: slowest, SDPA: 0.9 * slowest}
     assert route(*tensors()) == {"tuning"}
@@ -91,6 +91,20 @@ def test_it_stores_nothing_if_sdpa_has_had_no_turn(track, world):  # noqa: F811
     track.seconds[0] = 0.6
     assert not route(*tensors())
     assert (track.calls, world.folder.exists()) == ([0], False)
+
+
+def test_the_time_to_load_a_kernel_decides_nothing(track, world, monkeypatch):  # noqa: F811
+    track.seconds[SDPA], call = 0.001, race._Race._call
+
+    def slow_at_first(self, candidate):
+        track.now += 0.7 * (candidate == SDPA and SDPA not in track.calls)
+        return call(self, candidate)
+
+    monkeypatch.setattr(race._Race, "_call", slow_at_first)
+    assert not route(*tensors())
+    assert (track.now <= 1, world.folder.exists()) == (True, False)
+    race.allow_retries()
+    assert route(*tensors()) == {"tuning"}
 
 
 def test_a_wrong_or_failing_candidate_never_wins(track, world, monkeypatch):  # noqa: F811

@@ -228,11 +228,11 @@ def test_an_answer_left_in_reused_memory_does_not_pass(world, tune, monkeypatch)
     monkeypatch.setenv(self_check.VARIABLE, "0")
     outputs = {}
 
-    def reuse(tensor, sizes, strides):
-        fresh = tensor.new_empty_strided(sizes, strides)
-        return outputs.setdefault(sizes, fresh) if tensor.is_cuda else fresh
+    def reuse(tensor):
+        fresh = torch.empty_like(tensor)
+        return outputs.setdefault(tensor.shape, fresh) if tensor.is_cuda else fresh
 
-    native.bind(types.SimpleNamespace(**vars(extension._objects_to_bind()) | {"new_empty_strided": reuse}))
+    native.bind(types.SimpleNamespace(**vars(extension._objects_to_bind()) | {"empty_like": reuse}))
     try:
         with dropping(world, "forward_t1"):
             assert "tiling 1 left out: wrong result" in tune(status=1)
