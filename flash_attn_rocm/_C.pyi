@@ -47,3 +47,9 @@ def append(q: Any, k: Any, v: Any, options: Options, choose: Chooser, new: objec
 
 def kernel_calls(index: int, /) -> tuple[str, int] | None:
     """Return the name and the call count of the index-th kernel used so far, or None past the last."""
+
+def share_counts(owner: object, address: int, size: int, /) -> None:
+    """Also count each kernel's calls in the table at `address`, which `owner` keeps mapped. Call it once at most."""
+
+def add_shared_count(name: str, /) -> None:
+    """Add one to that name in the table, if there is one."""

@@ -13,6 +13,7 @@ from flash_attn_rocm._functions.attention import (
 )
 from flash_attn_rocm._functions.kvcache import flash_attn_with_kvcache
 from flash_attn_rocm._passes.availability import is_available
+from flash_attn_rocm.integrations import torch_varlen
 from flash_attn_rocm.integrations.diffusers import patch_diffusers
 from flash_attn_rocm.integrations.routing import fallback_calls
 from flash_attn_rocm.integrations.sdpa import patch_sdpa, scaled_dot_product_attention
@@ -34,3 +35,5 @@ __all__ = [
     "register_transformers",
     "scaled_dot_product_attention",
 ]
+
+torch_varlen.register()

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/shared_counts.h"
 #include "flash_attn_rocm.h"
 
 /* An append-only list, so readers need no lock. */
@@ -32,7 +33,9 @@ far_counter *far_counter_named(const char *name) {
 }
 
 void far_count_call(far_counter *counter) {
-  if (counter) atomic_fetch_add_explicit(&counter->calls, 1, memory_order_relaxed);
+  if (!counter) return;
+  atomic_fetch_add_explicit(&counter->calls, 1, memory_order_relaxed);
+  far_add_shared_count(counter->name);
 }
 
 int far_kernel_calls(size_t index, const char **name, uint64_t *calls) {

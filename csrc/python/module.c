@@ -1,6 +1,7 @@
 /* flash_attn_rocm._C; its functions are described in _C.pyi. */
 #include <Python.h>
 
+#include "base/shared_counts.h"
 #include "python/arguments.h"
 #include "python/devices.h"
 #include "python/passes.h"
@@ -49,11 +50,33 @@ static PyObject *kernel_calls(PyObject *module, PyObject *arguments) {
   return Py_BuildValue("sK", name, (unsigned long long)calls);
 }
 
+static PyObject *share_counts(PyObject *module, PyObject *arguments) {
+  (void)module;
+  PyObject *owner = NULL, *address = NULL;
+  unsigned bytes = 0;
+  if (!PyArg_ParseTuple(arguments, "OOI", &owner, &address, &bytes)) return NULL;
+  void *table = PyLong_AsVoidPtr(address);
+  /* The new reference is never dropped: a thread may still count while Python shuts down. */
+  if (PyErr_Occurred() || !Py_BuildValue("O", owner)) return NULL;
+  far_share_counts(table, bytes);
+  return Py_BuildValue("");
+}
+
+static PyObject *add_shared_count(PyObject *module, PyObject *arguments) {
+  (void)module;
+  const char *name = NULL;
+  if (!PyArg_ParseTuple(arguments, "s", &name)) return NULL;
+  far_add_shared_count(name);
+  return Py_BuildValue("");
+}
+
 static PyMethodDef methods[] = {
     {"bind", bind, METH_O, NULL},
     {"leave_torch_threads", leave_torch_threads, METH_NOARGS, NULL},
     {"open_gpu", open_gpu, METH_VARARGS, NULL},
     {"kernel_calls", kernel_calls, METH_VARARGS, NULL},
+    {"share_counts", share_counts, METH_VARARGS, NULL},
+    {"add_shared_count", add_shared_count, METH_VARARGS, NULL},
     {"forward", far_python_forward, METH_VARARGS, NULL},
     {"backward", far_python_backward, METH_VARARGS, NULL},
     {"append", far_python_append, METH_VARARGS, NULL},

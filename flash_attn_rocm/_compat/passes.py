@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn_rocm._functions import attention, checks
+from flash_attn_rocm._functions import attention, checks, used_keys
 from flash_attn_rocm._functions.kvcache import flash_attn_with_kvcache
 from flash_attn_rocm._native.options import NO_BATCH, Options, changed
 from flash_attn_rocm._passes import autograd, dropout, ops
@@ -96,20 +96,13 @@ def varlen_fwd(
         for name, is_set in (("dropout_p", dropout_p != 0), ("leftpad_k", leftpad_k is not None)):
             if is_set:
                 raise NotImplementedError(f"{name} is set; a block_table excludes it")
+        served = changed(options, block_table=block_table)
         if seqused_k is not None:
-            cu_seqlens_k = torch.nn.functional.pad(seqused_k, (1, 0)).cumsum(0, dtype=torch.int32)
-        served = changed(options, key_offsets=cu_seqlens_k, block_table=block_table)
+            served = used_keys.first(served, k, seqused_k)
     elif seqused_k is not None or leftpad_k is not None:
-        # The unused keys between two sequences become a sequence without queries, so nothing is copied.
         starts = cu_seqlens_k[:-1] if leftpad_k is None else cu_seqlens_k[:-1] + leftpad_k
         ends = cu_seqlens_k[1:] if seqused_k is None else cu_seqlens_k[:-1] + seqused_k
-        served = changed(
-            options,
-            query_offsets=torch.stack((cu_seqlens_q[:-1], cu_seqlens_q[1:]), 1).flatten(),
-            key_offsets=torch.stack((starts, ends), 1).flatten(),
-        )
-        if alibi_slopes is not None and alibi_slopes.ndim == 2:
-            served = changed(served, alibi_slopes=alibi_slopes.repeat_interleave(2, 0)[:-1])
+        served = used_keys.between(options, starts, ends)
 
     result, lse, rng_state = _forward(q, k, v, served, dropout_p, generator)
     signs = _signs(q, k, v, options, dropout_p, rng_state, return_softmax)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from flash_attn_rocm._functions import checks
-from flash_attn_rocm._native.options import NO_BATCH, Options
+from flash_attn_rocm._functions import checks, used_keys
+from flash_attn_rocm._native.options import NO_BATCH, Options, changed
 from flash_attn_rocm._native.passes import WANTS_LSE, Results
 from flash_attn_rocm._passes import autograd, direct, dropout, ops
 from flash_attn_rocm._passes.autograd import STACKED
@@ -102,7 +102,7 @@ def flash_attn_varlen_func(
     k: torch.Tensor,
     v: torch.Tensor,
     cu_seqlens_q: torch.Tensor,
-    cu_seqlens_k: torch.Tensor,
+    cu_seqlens_k: torch.Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
@@ -116,6 +116,8 @@ def flash_attn_varlen_func(
     block_table: torch.Tensor | None = None,
     *,
     sinks: torch.Tensor | None = None,
+    seqused_k: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
 ) -> Any:
     """flash_attn_func on sequences of different lengths, laid end to end. Masks are aligned within each sequence.
 
@@ -125,12 +127,15 @@ def flash_attn_varlen_func(
         v: Like k; its head size may differ.
         cu_seqlens_q: int32 [batch + 1], ascending. Sequence b is q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]], which may be
             empty. A query of no sequence gives zeros.
-        cu_seqlens_k: The same for the keys.
+        cu_seqlens_k: The same for the keys. With both a block_table and seqused_k it is not read, and may be None.
         max_seqlen_q: The longest sequence's number of queries. It is a hint for planning: a wrong one may cost time,
             but the output, the LSE and the gradients are right all the same.
         max_seqlen_k: The same for the keys.
         block_table: int32 [batch, pages_per_sequence]: each sequence's pages, whose size is a multiple of 16. It
             excludes gradients and dropout.
+        seqused_k: int32 [batch]. Sequence b uses only its first seqused_k[b] keys, and its masks are aligned to those.
+            The others are never read, and their gradients are zero.
+        out: Shaped like the output, in q's dtype. The output is copied into it, and it is returned in its place.
 
     Returns:
         The output, [total_queries, heads, value_head_size]. With return_attn_probs, (out, lse, S_dmask), where lse is
@@ -153,7 +158,12 @@ def flash_attn_varlen_func(
         axes=NO_BATCH,
         out_axes=NO_BATCH,
     )
-    return attend(q, k, v, options, return_attn_probs)
+    if seqused_k is None and out is None:
+        return attend(q, k, v, options, return_attn_probs)
+    options, served = checked_varlen_call(q, k, v, options, seqused_k, out)
+    result, lse = attend_checked(q, k, v, served, return_attn_probs)[:2]
+    result = result if out is None else out.copy_(result)
+    return (result, lse, ops.dropout_signs(q, k, v, options)) if return_attn_probs else result
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -263,6 +273,27 @@ def _checked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options
         if options.dropout_p != 0:
             raise NotImplementedError(f"dropout_p is {options.dropout_p!r}; with a block_table it must be 0")
     return dropout.with_seed(q, options)
+
+
+def checked_varlen_call(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    options: Options,
+    seqused_k: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> tuple[Options, Options]:
+    """Return the checked options, and those that the passes are to get, which include seqused_k."""
+    if options.key_offsets is None and options.block_table is not None and seqused_k is not None:
+        options = changed(options, key_offsets=options.query_offsets)  # It stands in until seqused_k replaces it.
+    options = _checked(q, k, v, options, is_one_tensor=False)
+    if out is not None:
+        checks.check_out(out, q, v)
+    if seqused_k is None:
+        return options, options
+    offsets: Any = options.query_offsets
+    checks.check_indices("seqused_k", seqused_k, q, offsets.shape[0] - 1)
+    return options, used_keys.first(options, k, seqused_k)
 
 
 def attend_checked(q: torch.Tensor, k: Any, v: Any, options: Options, wants_lse: bool) -> Results:

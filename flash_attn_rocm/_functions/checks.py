@@ -200,6 +200,13 @@ def check_sinks(sinks: torch.Tensor, q: torch.Tensor) -> None:
     check_exact("sinks", sinks.detach(), q, torch.float32, (q.shape[-2],))
 
 
+def check_out(out: torch.Tensor, q: torch.Tensor, v: torch.Tensor) -> None:
+    _check_dense("out", out)
+    check_exact("out", out.detach(), q, q.dtype, (*q.shape[:-1], v.shape[-1]))
+    if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
+        raise ValueError("out is a leaf that requires a gradient; it must be a tensor that may be overwritten")
+
+
 def may_broadcast(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     if len(shape) > len(full):
         return False
@@ -291,6 +298,8 @@ def checked_varlen(q: torch.Tensor, options: Options) -> Options:
     query_offsets: Any = options.query_offsets
     key_offsets: Any = options.key_offsets
     check_offsets("cu_seqlens_q", query_offsets, q)
+    if key_offsets is None:
+        raise TypeError("cu_seqlens_k is None; it must be a torch.Tensor, unless there are a block_table and seqused_k")
     check_indices("cu_seqlens_k", key_offsets, q, query_offsets.shape[0])
     most = count("max_seqlen_q", options.most_queries), count("max_seqlen_k", options.most_keys)
     return changed(options, most_queries=most[0], most_keys=most[1])

@@ -14,14 +14,14 @@ import torch
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._functions import checks
 from flash_attn_rocm._native import layout
-from flash_attn_rocm._native.extension import RefusedError, kernel_calls
+from flash_attn_rocm._native.extension import RefusedError, kernel_calls, native
 from flash_attn_rocm._native.options import MERGED_HEADS, Options, changed, needs
 from flash_attn_rocm._native.passes import Choice, Chooser, MaskFacts, Sizes, Use
 from flash_attn_rocm._passes import autograd, availability, direct, dropout, replay
 from flash_attn_rocm._selection import choices, classes, loop, self_check, store
 from flash_attn_rocm._torch import private
 from flash_attn_rocm._torch.symbols import run_while_tracing, surely
-from flash_attn_rocm.integrations import host, race, torch_backends
+from flash_attn_rocm.integrations import host, race, tally, torch_backends
 
 _Result = TypeVar("_Result")
 
@@ -59,6 +59,7 @@ def count_fallback(reason: str, explanation: str) -> None:
     with _lock:
         _counts[reason] += 1
         first = _counts[reason] == 1
+    native.add_shared_count(tally.FALLBACK + reason)
     if first:
         _logger.warning("flash_attn_rocm leaves some attention calls to PyTorch (%s): %s", reason, explanation)
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
+FALLBACK = "fallback/"  # Before a reason, where fallbacks and kernels are counted in one table.
 _MOST_KERNELS_NAMED = 4
 # A pass may launch these beside its main kernel. Without them, each forward and each backward pass counts once.
 _HELPERS = re.compile(r"/append_|_(merge|reset|deltas|keys)_")

@@ -45,6 +45,8 @@ def test_python(page, code, line):
         names["pipeline"] = tiny_autoencoder()
     if "transformers" in code:
         library("transformers")
+    if "varlen_attn(" in code:
+        pytest.importorskip("torch.nn.attention.varlen", reason="this torch has no varlen_attn")
     with kernels_run() as ran:
         try:
             exec(compile("\n" * line + code, page, "exec"), names)

@@ -41,29 +41,28 @@ COMMON = (
 )
 LENGTHS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
 SIGNATURES = {
-    "flash_attn_func": f"q, k, v, {COMMON}",
-    "flash_attn_qkvpacked_func": f"qkv, {COMMON}",
-    "flash_attn_kvpacked_func": f"q, kv, {COMMON}",
-    "flash_attn_varlen_func": f"q, k, v, {LENGTHS}, {COMMON}, block_table=None",
-    "flash_attn_varlen_qkvpacked_func": f"qkv, cu_seqlens, max_seqlen, {COMMON}",
-    "flash_attn_varlen_kvpacked_func": f"q, kv, {LENGTHS}, {COMMON}",
+    "flash_attn_func": f"q, k, v, {COMMON}, *, attn_mask=None, sinks=None",
+    "flash_attn_qkvpacked_func": f"qkv, {COMMON}, *, sinks=None",
+    "flash_attn_kvpacked_func": f"q, kv, {COMMON}, *, sinks=None",
+    "flash_attn_varlen_func": (
+        f"q, k, v, {LENGTHS}, {COMMON}, block_table=None, *, sinks=None, seqused_k=None, out=None"
+    ),
+    "flash_attn_varlen_qkvpacked_func": f"qkv, cu_seqlens, max_seqlen, {COMMON}, *, sinks=None",
+    "flash_attn_varlen_kvpacked_func": f"q, kv, {LENGTHS}, {COMMON}, *, sinks=None",
     "flash_attn_with_kvcache": (
         "q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, "
         "cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None, causal=False, "
         "window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0, "
-        "return_softmax_lse=False"
+        "return_softmax_lse=False, *, sinks=None"
     ),
 }
-OWN_KEYWORDS = {"flash_attn_func": "attn_mask=None, sinks=None"}
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_the_signature_is_flash_attention_2s(name):
     parameters = inspect.signature(getattr(flash_attn_rocm, name)).parameters.values()
     untyped = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
-    positional, _, keywords = str(untyped)[1:-1].partition(", *, ")
-    assert positional == SIGNATURES[name]
-    assert keywords == OWN_KEYWORDS.get(name, "sinks=None")
+    assert str(untyped) == f"({SIGNATURES[name]})"
 
 
 @on_each_device

@@ -32,7 +32,6 @@ def after_torch():
         def find_spec(self, name, path=None, _target=None):
             if name != "torch":
                 return None
-            sys.meta_path.remove(self)
             spec = PathFinder.find_spec(name, path)
             run = spec.loader.exec_module
             spec.loader.exec_module = lambda module: (run(module), _boot())
@@ -56,6 +55,9 @@ def _boot():
         rocm.faults.__enter__()
     vars(torch.cuda).update(
         faked=rocm,
+        get_device_properties=lambda _device: rocm._properties(0),
+        # ComfyUI makes a device of it, and a build for the CPU makes none of a bare index.
+        current_device=lambda: "cuda:0" if sys._getframe(1).f_code.co_name == "get_torch_device" else 0,
         mem_get_info=lambda _device=None: (2**34, 2**34),
         memory_stats=lambda _device=None: {f"{kind}_bytes.all.current": 0 for kind in ("reserved", "active")},
         get_device_name=lambda _device=None: "Simulated Radeon",

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -20,14 +21,22 @@ from flash_attn_rocm.__main__ import main
 from flash_attn_rocm._machine import variables
 
 FOLDER_VARIABLE, PYTHON_VARIABLE = "FLASH_ATTN_ROCM_TEST_COMFYUI", "FLASH_ATTN_ROCM_TEST_COMFYUI_PYTHON"
+NODES_VARIABLE = "FLASH_ATTN_ROCM_TEST_COMFYUI_NODES"
 PACKAGE_PARENT = Path(flash_attn_rocm.__file__).parents[1]
 PATIENCE_SECONDS = 600
+
+
+def other_packs():
+    folder = variables.read_path(NODES_VARIABLE)
+    return sorted(Path(folder).absolute().iterdir()) if folder else []
 
 
 def command(base, *flags):
     """Install our nodes under `base`, and return the command that starts ComfyUI there."""
     (base / "custom_nodes").mkdir()
     assert main(["comfyui", "install", str(base)]) == 0
+    for pack in other_packs():
+        (base / "custom_nodes" / pack.name).symlink_to(pack)
     python = variables.read_path(PYTHON_VARIABLE) or sys.executable
     own_files = ["--base-directory", base, "--database-url", "sqlite:///:memory:"]
     offline = ["--listen", "127.0.0.1", "--disable-api-nodes", "--disable-auto-launch"]
@@ -69,6 +78,10 @@ class Server:
 
     def log(self):
         return (self.base / "log.txt").read_text(errors="replace")
+
+    def last_count(self):
+        """The line that follows a prompt."""
+        return re.findall(r"flash_attn_rocm: (.*)", self.log())[-1]
 
     def wait_for(self, answer):
         deadline = time.monotonic() + PATIENCE_SECONDS

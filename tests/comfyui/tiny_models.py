@@ -2,10 +2,16 @@
 
 import importlib.util
 import json
+import sys
 
+import comfy.cldm.cldm
+import comfy.clip_model
+import comfy.controlnet
 import comfy.model_patcher
+import comfy.ops
 import comfy.sd
 import comfy.supported_models
+import comfy.text_encoders.t5
 import torch
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules import attention
@@ -25,11 +31,29 @@ FLUX = {
 }  # fmt: skip
 WAN = {"image_model": "wan2.1", "dim": 256, "num_heads": 2, "num_layers": 1, "ffn_dim": 64, "text_dim": TEXT_WIDTH}
 QWEN = {"image_model": "qwen_image", "num_layers": 1, "num_attention_heads": 2, "joint_attention_dim": TEXT_WIDTH}
+ERNIE = {
+    "image_model": "ernie", "hidden_size": 256, "num_attention_heads": 2, "num_layers": 1, "ffn_hidden_size": 64,
+    "text_in_dim": TEXT_WIDTH,
+}  # fmt: skip
+ACE = {
+    "audio_model": "ace", "num_layers": 1, "num_attention_heads": 2, "text_embedding_dim": TEXT_WIDTH, "mlp_ratio": 1,
+    "lyric_encoder_vocab_size": 9,
+}  # fmt: skip
+CLIP = {
+    "hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 64,
+    "hidden_act": "quick_gelu", "max_position_embeddings": 77, "eos_token_id": 8,
+}  # fmt: skip
+T5 = {
+    "d_model": 96, "d_kv": 64, "num_heads": 2, "num_layers": 2, "d_ff": 64, "dense_act_fn": "relu",
+    "is_gated_act": False, "model_type": "t5", "vocab_size": 9,
+}  # fmt: skip
 MODELS = {  # ComfyUI's class, its configuration, and the latent's shape.
     "sd15": ("SD15", SD15, (1, 4, 12, 10)),
     "flux": ("Flux", FLUX, (1, 16, 18, 22)),
     "wan": ("WAN21_T2V", WAN, (1, 16, 3, 10, 14)),
     "qwen_image": ("QwenImage", QWEN, (1, 16, 1, 18, 22)),
+    "ernie": ("ErnieImage", ERNIE, (1, 128, 9, 11)),
+    "ace": ("ACEStep", ACE, (1, 8, 16, 21)),
 }
 SD_VAE = {
     "double_z": True, "z_channels": 4, "resolution": 64, "in_channels": 3, "out_ch": 3, "ch": 32,
@@ -82,9 +106,45 @@ def tiny_model(name, dtype):
     extras = {"pooled_output": random(1, TEXT_WIDTH)}
     if name == "qwen_image":  # Padded text.
         extras["attention_mask"] = (torch.arange(TEXT_TOKENS) < 7).long()[None]
+    if name == "ace":
+        extras["conditioning_lyrics"] = torch.arange(9)[None]
     positive, negative = ([[random(1, TEXT_TOKENS, TEXT_WIDTH, seed=seed), extras]] for seed in (1, 2))
     cpu = torch.device("cpu")
     return comfy.model_patcher.ModelPatcher(model, cpu, cpu), positive, negative, {"samples": torch.zeros(latent)}
+
+
+@node({"name": "STRING"}, ("IMAGE",))
+def tiny_text_encoder(name):
+    """CLIP's mask is causal and T5's a bias. Both also hide padding."""
+    kind, config = (comfy.clip_model.CLIPTextModel, CLIP) if name == "clip" else (comfy.text_encoders.t5.T5, T5)
+    encoder = fill(kind(config, torch.float32, "cpu", comfy.ops.manual_cast))
+    tokens = (torch.arange(2 * 77) % 9).view(2, 77)
+    return (encoder(tokens, (torch.arange(77) < torch.tensor([[77], [30]])).long())[0],)
+
+
+@node({}, ("CONTROL_NET", "IMAGE"))
+def tiny_control_net():
+    config = {name: value for name, value in SD15.items() if name != "out_channels"}
+    config |= {"transformer_depth": [1, 1], "hint_channels": 3, "num_heads": 8, "legacy": False}
+    control = comfy.controlnet.ControlNet(fill(comfy.cldm.cldm.ControlNet(**config)), load_device=torch.device("cpu"))
+    return control, random(1, 96, 80, 3).sigmoid()
+
+
+@node({"pack": "STRING"}, ("IMAGE",))
+def attend_in_node_pack(pack):
+    """Call the attention that another pack's own models use by default."""
+
+    def module(ending):
+        return next(each for name, each in list(sys.modules.items()) if name.endswith(ending))
+
+    q, k, v = random(3, 2, 30, 4, 64)
+    if pack == "RES4LYF":
+        return (module("RES4LYF.sd.attention").optimized_attention(q.flatten(2), k.flatten(2), v.flatten(2), 4),)
+    if pack == "WanVideoWrapper":
+        return (module("wanvideo.modules.attention").attention(q, k, v),)
+    offsets = torch.tensor([0, 20, 60])
+    attend = module("dit_3b.attention").pytorch_varlen_attention
+    return (attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets, offsets),)
 
 
 @node({"name": "STRING"}, ("VAE", "IMAGE"))

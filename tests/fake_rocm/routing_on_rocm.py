@@ -14,7 +14,7 @@ from flash_attn_rocm._native import devices
 from flash_attn_rocm._native.options import Options
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import self_check
-from flash_attn_rocm.integrations import routing, sdpa, torch_backends
+from flash_attn_rocm.integrations import routing, sdpa, torch_backends, torch_varlen
 
 # A code object stays loaded on its device, so a test of loading has a Radeon to itself.
 TARGETS = ("gfx1201", "gfx942:sramecc+:xnack-", "gfx1151", "gfx803", "gfx1201", "gfx1201")
@@ -62,6 +62,22 @@ def route(index, masked=False, **options):
 def test_a_radeon_keeps_calls_that_sdpa_could_launch():
     assert route(RADEON) == route(RADEON, masked=True) == route(RADEON, is_causal=True) == ({"gfx1201"}, {})
     assert "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL" not in os.environ
+
+
+def test_varlen_attn_goes_to_pytorch_on_cdna_and_without_kernels(monkeypatch):
+    monkeypatch.setattr(torch_backends, "backend_for", lambda *_: "flash")
+
+    def reasons(index, **options):
+        q = torch.ones(20, 2, 64).half().to(f"cuda:{index}")
+        offsets = torch.tensor([0, 20], dtype=torch.int32).to(q.device)
+        with routed() as (_, handed_over):
+            accepted = torch_varlen._accept(q, q, q, offsets, offsets, 20, 20, **options)
+        assert (accepted is None) == bool(handed_over)
+        return handed_over
+
+    assert reasons(RADEON) == reasons(CDNA, window_size=[4, 0]) == {}
+    assert reasons(CDNA) == reasons(CDNA, is_causal=True, window_size=[-1, 0]) == {"cdna": 1}
+    assert reasons(UNBUILT) == {f"cuda:{UNBUILT}": 1}
 
 
 def test_cdna_hands_over_only_what_sdpa_takes():

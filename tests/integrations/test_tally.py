@@ -15,8 +15,10 @@ from flash_attn_rocm.integrations.tally import describe
         (
             {"cpu/a": 2, "gfx1100/a": 60, "gfx1100/b": 1140},
             {"dtype": 1, "head size": 2},
-            "1200 attention calls ran on gfx1100 (b: 1140, a: 60); 2 attention calls ran on the CPU (a: 2); "
-            "3 went to PyTorch (head size: 2, dtype: 1)",
+            (
+                "1200 attention calls ran on gfx1100 (b: 1140, a: 60); 2 attention calls ran on the CPU (a: 2); "
+                "3 went to PyTorch (head size: 2, dtype: 1)"
+            ),
         ),
         (
             {f"gfx1030/k{n}": n for n in range(1, 8)},

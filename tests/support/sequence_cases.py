@@ -122,6 +122,21 @@ class PackedCase(SequenceCase):
         return results[0][queries], results[1][:, queries]
 
 
+def in_slots(case, dtype, device="cpu", unused=5):
+    """Return a PackedCase's inputs with seqused_k, and where each key has moved. NaN follows each sequence's keys."""
+    (q, k, v), options = case.inputs(dtype, device)
+    offsets = options["cu_seqlens_k"]
+    if case.page_size:
+        return (q, k, v), options | {"cu_seqlens_k": None, "seqused_k": offsets.diff()}, None
+    tokens = torch.arange(len(k), device=device)
+    places = tokens + unused * torch.searchsorted(offsets[1:].long(), tokens, right=True)
+    k, v = (
+        x.new_full((len(x) + unused * len(case.keys), *x.shape[1:]), torch.nan).index_copy(0, places, x) for x in (k, v)
+    )
+    slots = offsets + unused * _int32(range(len(offsets)), device)
+    return (q, k, v), options | {"cu_seqlens_k": slots, "seqused_k": offsets.diff()}, places
+
+
 @dataclasses.dataclass(frozen=True)
 class CacheCase(SequenceCase):
     """`keys` is cache_seqlens: where each sequence ends before the append."""

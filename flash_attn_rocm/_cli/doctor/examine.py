@@ -2,11 +2,12 @@
 
 import contextlib
 import platform
+from pathlib import Path
 from typing import Any
 
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._cli import terminal
-from flash_attn_rocm._cli.doctor import fixes, installation
+from flash_attn_rocm._cli.doctor import comfyui, fixes, installation
 from flash_attn_rocm._cli.doctor.worker import ProbeError, Worker
 from flash_attn_rocm._machine import advice, build_info
 
@@ -15,7 +16,7 @@ Report = dict[str, Any]
 _BACKENDS = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "cudnn": "CUDNN_ATTENTION", "math": "MATH"}
 
 
-def examine() -> Report:
+def examine(custom_nodes: Path | None = None) -> Report:
     report: Report = {
         "ok": False,
         "versions": installation.versions() | dict.fromkeys(("torch", "hip", "cuda")),
@@ -23,6 +24,7 @@ def examine() -> Report:
         "overrides": installation.overrides(),
         "runtime_libraries": [],
         "devices": [],
+        "comfyui": None,
         "problems": [],
         "notes": [],
     }
@@ -41,6 +43,11 @@ def examine() -> Report:
                 progress.show(f"{device['device']}: PyTorch's attention", 1, 1)
                 _try_backends(report, device, worker)
     report["notes"] = fixes.notes(_gpus(report))
+    if custom_nodes is not None:
+        report["comfyui"], problems, notes = comfyui.examine(custom_nodes)
+        report["notes"] += notes
+        for problem, fix in problems:
+            _add_problem(report, problem, fix)
     report["ok"] = not report["problems"]
     return report
 

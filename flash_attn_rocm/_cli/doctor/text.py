@@ -9,6 +9,7 @@ from flash_attn_rocm._machine import spelling
 def render(report: dict[str, Any]) -> str:
     sections = [_table(_installation_rows(report))]
     sections += [_table(_device_rows(device)) for device in report["devices"]]
+    sections += [_table(_comfyui_rows(report["comfyui"]))] if report["comfyui"] else []
     sections += [_table(iter((("note", note),))) for note in report["notes"]]
     sections += [_table(iter((("PROBLEM", item["problem"]), ("  fix", item["fix"])))) for item in report["problems"]]
     return "\n\n".join([*sections, _verdict(report)])
@@ -42,6 +43,13 @@ def _device_rows(device: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if tuning := device["tuning"]:
         yield "  tuning", "\n".join(_tuning_lines(device["device"], tuning))
     yield "  PyTorch's SDPA", "\n".join(f"{name}: {state}" for name, state in device["sdpa"].items()) or "not tried"
+
+
+def _comfyui_rows(comfyui: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "ComfyUI", " in ".join(filter(None, (comfyui["version"], comfyui["folder"])))
+    yield "  node pack", "\n".join(comfyui["node_folders"]) or "not installed"
+    if comfyui["log"]:
+        yield "  its log", "\n".join(comfyui["log"])
 
 
 def _tuning_lines(device: str, tuning: dict[str, Any]) -> Iterator[str]:

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from flash_attn_rocm._passes import availability
-from flash_attn_rocm.integrations import host, routing, sdpa
+from flash_attn_rocm.integrations import host, routing, sdpa, torch_varlen
 from flash_attn_rocm.integrations.comfyui import attention, settings, status
 from flash_attn_rocm.integrations.comfyui.attention import Attention
 
-# ComfyUI's answers to these decide its memory budget, and whether nodes with attention code of their own call SDPA.
-_QUESTIONS = ("pytorch_attention_enabled", "pytorch_attention_enabled_vae", "pytorch_attention_flash_attention")
 _WIDEST_MODEL_HEAD = 256  # Above it are VAEs, for which ComfyUI may avoid SDPA where it trusts it with models.
 
 
@@ -43,6 +41,7 @@ def _take_over_sdpa(management: Any) -> None:
     host.policy.avoids_sdpa = not management.pytorch_attention_enabled()
     if not management.pytorch_attention_enabled_vae():
         host.policy.widest_sdpa_head = _WIDEST_MODEL_HEAD
+    torch_varlen.activate()
     sdpa.patch_sdpa()
 
 
@@ -50,7 +49,7 @@ def _answer_yes(management: ModuleType) -> None:
     def yes_unless_aside(own: Callable[[], bool]) -> Callable[[], bool]:
         return lambda: own() if host.standing_aside() else True
 
-    for name in _QUESTIONS:
+    for name in settings.QUESTIONS:
         setattr(management, name, yes_unless_aside(getattr(management, name)))
 
 

@@ -49,9 +49,10 @@ class Finder:
             yield _Distribution()
 
     def is_needed(self) -> bool:
-        """The flash_attn from our own compat/ is no rival: it would exit where we turn the flag off."""
-        if not settings.options().use_flash_attention:
-            return False
+        return bool(settings.options().use_flash_attention) and self.has_no_rival()
+
+    def has_no_rival(self) -> bool:
+        """The flash_attn from our own compat/ is none: it would exit where we turn the flag off."""
         return (file := self._installed_file()) is None or settings.is_ours(file)
 
     def _installed_file(self) -> str | None:

@@ -161,12 +161,16 @@ def _remove(folder: Path, name: str) -> None:
             directory.rmdir()
 
 
-def _other_python(root: Path) -> list[str]:
+def other_environment(root: Path) -> Path | None:
     """The usual mistake is to install the package into the system's Python, which ComfyUI does not use."""
     found = [(root / name).resolve() for name in _ENVIRONMENTS if (root / name).is_dir()]
-    if not found or Path(sys.prefix).resolve() in found:
+    return found[0] if found and Path(sys.prefix).resolve() not in found else None
+
+
+def _other_python(root: Path) -> list[str]:
+    if not (environment := other_environment(root)):
         return []
     return [
-        f"Note: this ComfyUI seems to use the Python in {found[0]}, but this command ran on {sys.executable}.",
+        f"Note: this ComfyUI seems to use the Python in {environment}, but this command ran on {sys.executable}.",
         "The nodes load only if flash_attn_rocm is installed in ComfyUI's Python.",
     ]

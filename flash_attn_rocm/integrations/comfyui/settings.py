@@ -12,6 +12,8 @@ from flash_attn_rocm._machine import variables
 VARIABLE = "FLASH_ATTN_ROCM_COMFYUI"
 ATTENTION_FLAG = re.compile(r"--use-[a-z0-9-]*attention\b")
 ATTENTION_MODULE, VAE_MODULE = "comfy.ldm.modules.attention", "comfy.ldm.modules.diffusionmodules.model"
+# ComfyUI's answers to these decide its memory budget, and whether nodes with attention code of their own call SDPA.
+QUESTIONS = ("pytorch_attention_enabled", "pytorch_attention_enabled_vae", "pytorch_attention_flash_attention")
 
 
 @dataclasses.dataclass

@@ -1,0 +1,1 @@
+"""The folder that `run` puts on PYTHONPATH. Any Python may import its modules, however old."""
