@@ -35,8 +35,6 @@ def command(base, *flags):
     """Install our nodes under `base`, and return the command that starts ComfyUI there."""
     (base / "custom_nodes").mkdir()
     assert main(["comfyui", "install", str(base)]) == 0
-    for pack in other_packs():
-        (base / "custom_nodes" / pack.name).symlink_to(pack)
     python = variables.read_path(PYTHON_VARIABLE) or sys.executable
     own_files = ["--base-directory", base, "--database-url", "sqlite:///:memory:"]
     offline = ["--listen", "127.0.0.1", "--disable-api-nodes", "--disable-auto-launch"]
@@ -59,6 +57,8 @@ def serve(base, *flags):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = command(base, "--port", str(port), *flags)
+    for pack in other_packs():
+        (base / "custom_nodes" / pack.name).symlink_to(pack)
     shutil.copy(Path(__file__).with_name("tiny_models.py"), base / "custom_nodes")
     with (base / "log.txt").open("wb") as log:
         process = subprocess.Popen(arguments, cwd=base, env=environment(), stdout=log, stderr=log)

@@ -158,7 +158,7 @@ def test_memory_is_budgeted_for_fused_attention_on_a_faked_radeon(tmp_path, targ
     assert done.returncode == 0, done.stderr
     assert f"AMD arch: {target}" in done.stderr
     is_on = fault == "none" and not switch
-    assert f"GiB for Flux and Wan: {'1.0 5.9' if is_on else '7.4 44.4'}" in done.stderr, done.stderr
+    assert f"GiB for Flux and Wan: {'1.0 5.9' if is_on else '7.4 44.2'}" in done.stderr, done.stderr
     assert ("for all attention" in done.stderr) == is_on
 
 

@@ -179,6 +179,6 @@ def save_result(value, path):
     report = {
         "kernels": flash_attn_rocm.kernel_calls(),
         "fallbacks": flash_attn_rocm.fallback_calls(),
-        "flash_attn is visible": bool(importlib.util.find_spec("flash_attn")),
+        "flash_attn is visible": bool(getattr(importlib.util.find_spec("flash_attn"), "origin", None)),  # Not a stub.
     }
     return {"ui": {"report": [json.dumps(report)]}}
