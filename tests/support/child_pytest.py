@@ -16,7 +16,8 @@ class Child:
     """The file is never imported here. Its first test to be checked runs all of them."""
 
     def __init__(self, path, containing="", **variables):
-        self.path, self.containing, self.variables = path, containing, variables
+        self.path, self.containing = path, containing
+        self.variables = {"CUDA_VISIBLE_DEVICES": ""} | variables  # A real GPU would get the faked ones' work.
         functions = (node.name for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.FunctionDef))
         self.names = [name for name in functions if name.startswith("test_") and containing in name]
         assert self.names, f"{path} has no such test"
