@@ -128,7 +128,7 @@ static far_status read_rotary(job *self, appending *new) {
   FAR_TRY(FAR_EXPECT(reader, "rotary_cos", &cos, q->dtype, 2, cos.sizes[0], cos.sizes[1]));
   FAR_TRY(FAR_EXPECT(reader, "rotary_sin", &sin, q->dtype, 2, cos.sizes[0], cos.sizes[1]));
   if (cos.sizes[0] < self->request.room) {
-    return FAR_REFUSE("rotary_cos has %lld rows; it must have one for each of the cache's %lld positions",
+    return FAR_REFUSE("rotary_cos has the wrong shape: %lld rows for the cache's %lld positions",
                       (long long)cos.sizes[0], (long long)self->request.room);
   }
   if (!cos.data || !far_is_exactly(new->interleaved, far_bound.Bool)) {

@@ -115,8 +115,8 @@ far_status far_expect(far_reader *reader, const char *name, const far_view *view
   for (int axis = view->rank - 1; axis >= 0; axis--) {
     const bool stride_matters = axis >= view->rank - dense_axes && sizes[axis] > 1 && view->data;
     if (view->sizes[axis] != sizes[axis]) {
-      return FAR_REFUSE("%s has size %lld on axis %d; for this q it must be %lld", name, (long long)view->sizes[axis],
-                        axis, (long long)sizes[axis]);
+      return FAR_REFUSE("%s has the wrong shape: a size is %lld, and must be %lld", name, (long long)view->sizes[axis],
+                        (long long)sizes[axis]);
     }
     if (stride_matters && view->strides[axis] != dense_stride) return far_misfit(reader, name);
     if (stride_matters) dense_stride *= sizes[axis];

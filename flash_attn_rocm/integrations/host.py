@@ -18,7 +18,7 @@ class Policy:
     can_stand_aside: bool = False  # If not, no call reads `_thread`, and so no compiled graph depends on it.
     races: bool = False  # See race.py.
     avoids_sdpa: bool = False  # The host would not have sent long sequences to SDPA on this device.
-    widest_sdpa_head: int = manifest.MAX_HEAD_SIZE
+    widest_sdpa_head: int = manifest.MAX_EXTENT
 
 
 class _Thread(threading.local):

@@ -60,7 +60,7 @@ def offer_to_subclasses(ours: _Function, args: tuple[Any, ...], kwargs: dict[str
 
 
 def _subclasses_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    arguments = (*args, *kwargs.values())
+    arguments = [x for x in (*args, *kwargs.values()) if x is not None]  # torch 2.11 cannot trace hasattr of its type.
     return tuple(x for x in arguments if type(x) not in routing.PLAIN_TYPES and hasattr(type(x), "__torch_function__"))
 
 

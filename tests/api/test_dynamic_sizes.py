@@ -253,9 +253,9 @@ def test_torch_jit_trace_whose_sizes_are_tensors(name):
 @pytest.mark.parametrize(
     ("change", "pattern"),
     [
-        ({"table": (19, 4)}, "rotary_cos has 19 rows.*20 positions"),
-        ({"lengths": (0,)}, "key_lengths has size 0 .* must be 2"),
-        ({"lengths": (3,)}, "key_lengths has size 3 .* must be 2"),
+        ({"table": (19, 4)}, "rotary_cos .* 19 rows.*20 positions"),
+        ({"lengths": (0,)}, "key_lengths .* is 0, and must be 2"),
+        ({"lengths": (3,)}, "key_lengths .* is 3, and must be 2"),
     ],
 )
 def test_what_tracing_left_open_is_checked_when_the_program_runs(device, change, pattern):
