@@ -9,13 +9,15 @@ from flash_attn_rocm import _manifest as manifest
 
 _Result = TypeVar("_Result")
 
-# Why calls stand aside: a user has asked for it, or they are part of one that was handed over and counted already.
-BY_REQUEST, HANDED_OVER = 1, 2
+# Why calls stand aside: we are switched off, a user has named another attention, or they are part of a call that was
+# handed over and counted already.
+SWITCHED_OFF, BY_REQUEST, HANDED_OVER = 1, 2, 3
 
 
 @dataclasses.dataclass
 class Policy:
     can_stand_aside: bool = False  # If not, no call reads `_thread`, and so no compiled graph depends on it.
+    is_switched_off: bool = False  # For all threads: autograd recomputes a checkpoint in one of its own.
     races: bool = False  # See race.py.
     avoids_sdpa: bool = False  # The host would not have sent long sequences to SDPA on this device.
     widest_sdpa_head: int = manifest.MAX_EXTENT
@@ -31,7 +33,7 @@ policy, _thread = Policy(), _Thread()
 
 def standing_aside() -> int:
     """Return why this thread's calls are to run as they would without us, or 0."""
-    return _thread.aside if policy.can_stand_aside else 0
+    return (_thread.aside or (SWITCHED_OFF if policy.is_switched_off else 0)) if policy.can_stand_aside else 0
 
 
 def call_aside(why: int, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:

@@ -30,6 +30,7 @@ _COMPARED_ROWS, _MOST_DIFFERENCE = 256, 0.03
 _logger = logging.getLogger("flash_attn_rocm")
 _lock = threading.Lock()  # Two races would time each other.
 _tried: set[tuple[int, str]] = set()
+_loaded: set[tuple[int, str]] = set()  # The classes whose candidates have run once.
 
 _Mask = torch.Tensor | None
 
@@ -66,12 +67,15 @@ def run(
             # Checkpointing counts the tensors that are saved in its region.
             with torch.cuda.device(index), torch.autograd.graph.saved_tensors_hooks(_same, _same), torch.no_grad():
                 race = _Race(*_leading_part(q, k, v, options.attn_mask, kind, key.multiprocessors), options, kind)
-                choice = race.run(backend, key.target, choices.on_gpu(index).tilings.get(name))
+                choice = race.run(
+                    backend, key.target, choices.on_gpu(index).tilings.get(name), (index, name) in _loaded
+                )
         except RuntimeError as error:
             if not availability.is_out_of_memory(error):
                 raise
             _logger.info("flash_attn_rocm puts off timing %s calls against SDPA: memory is short.", name)
             return
+        _loaded.add((index, name))
         if choice is None:
             _logger.info("flash_attn_rocm puts off timing %s calls against SDPA: this try gave no result.", name)
             return
@@ -135,13 +139,13 @@ class _Race:
     ) -> None:
         self._inputs, self._kind, self._order = (q, k, v), kind, options.out_order
         self._options = Options(options.softmax_scale, kind.causal, attn_mask=mask)
-        self._seconds: dict[int, list[float]] = {}  # The first of each may include loading a kernel, and is no result.
+        self._seconds: dict[int, list[float]] = {}  # The first of each may include loading a kernel.
         self._start = time.perf_counter()
 
     def spent(self) -> float:
         return time.perf_counter() - self._start
 
-    def run(self, backend: str, target: str, tuned_tiling: int | None) -> store.Choice | None:
+    def run(self, backend: str, target: str, tuned_tiling: int | None, is_loaded: bool) -> store.Choice | None:
         """Return None if it tells nothing. A tiling that `tune` chose on several shapes is not questioned."""
         (q, k, v), mask, kind = self._inputs, self._options.attn_mask, self._kind
         # The results, a copy in another layout, and SDPA's padded copy of the mask.
@@ -168,7 +172,9 @@ class _Race:
                     is_faulty |= candidate == SDPA
         self._time_in_turns()
 
-        seconds = {x: [statistics.median(times[1:])] for x, times in self._seconds.items() if times[1:]}
+        seconds = {
+            x: [statistics.median(times[1:] or times)] for x, times in self._seconds.items() if times[1:] or is_loaded
+        }
         if first not in seconds or (SDPA not in seconds and not is_faulty):
             return None
         seconds[0] = seconds.pop(first)

@@ -30,8 +30,9 @@ def _overridable(attend: Callable[_Parameters, torch.Tensor]) -> Callable[_Param
 
     @functools.wraps(attend)
     def ours(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
-        if host.policy.can_stand_aside and host.standing_aside():
-            return routing.stand_aside(lambda: torch_sdpa(*args, **kwargs))
+        if host.policy.can_stand_aside and (why := host.standing_aside()):
+            other: Any = sdpa_leftovers.attend if why == host.SWITCHED_OFF else torch_sdpa
+            return routing.stand_aside(lambda: other(*args, **kwargs))
         if private.count_function_modes() and private.has_function_modes():
             if private.pop_function_mode is None:
                 routing.count_fallback("transform", "this torch does not let a function mode see our call")

@@ -5,7 +5,7 @@ import math
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flash_attn_rocm.integrations import host, torch_backends
+from flash_attn_rocm.integrations import host, routing, torch_backends
 
 _SCORES_PER_SLICE = 2**25  # The math back end holds about three copies, in fp32.
 
@@ -14,20 +14,21 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attn_mask: torch.Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> torch.Tensor:
     """Where the host avoids SDPA, run neither its fused kernels nor all queries at once."""
 
-    def sdpa(queries: torch.Tensor, mask: torch.Tensor | None, causal: bool) -> torch.Tensor:
+    def sdpa(queries: torch.Tensor, mask: "torch.Tensor | None", causal: bool) -> torch.Tensor:
         return torch_backends.torch_sdpa(
             queries, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa
         )
 
-    if min(query.ndim, key.ndim) < 2 or (is_causal and attn_mask is not None):
+    is_plain = all(map(routing.is_plain, (query, key) if attn_mask is None else (query, key, attn_mask)))
+    if not is_plain or min(query.ndim, key.ndim) < 2 or (is_causal and attn_mask is not None):
         return sdpa(query, attn_mask, is_causal)
     if not (host.policy.avoids_sdpa or query.shape[-1] > host.policy.widest_sdpa_head):
         return sdpa(query, attn_mask, is_causal)

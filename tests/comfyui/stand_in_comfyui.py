@@ -83,6 +83,7 @@ class Patcher:
         def optimized_attention_override(_default, *args, **kwargs):
             return backend(*args, **kwargs)
 
+        optimized_attention_override.__module__ = "comfy.model_patcher"
         self.model_options["transformer_options"][OVERRIDE] = optimized_attention_override
 
     def add_object_patch(self, path, value):

@@ -114,6 +114,19 @@ def test_training_runs_on_our_kernels():
     torch.testing.assert_close(ours, torch.autograd.grad(out.square().sum(), qkv))
 
 
+def test_k_and_v_may_keep_their_heads_apart_as_in_sd3():
+    q, k, v = tensors()
+    with expect(kernels=2):
+        for key in (k, k.flatten(2)):
+            check(call_attention(patched_model(), never, q.flatten(2), key, v, HEADS), q, k, v)
+
+
+def test_with_merged_heads_one_prompt_is_left_to_comfyui_which_deals_its_keys_out():
+    q, k, v = flat(tensors())
+    with expect(arguments=1):
+        assert call_attention(patched_model(), lambda *_, **__: q, q, k[:1], v[:1], HEADS) is q
+
+
 def test_one_prompt_serves_the_whole_batch():
     q, k, v = tensors()
     with expect(kernels=1):

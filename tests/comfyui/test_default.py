@@ -33,6 +33,8 @@ def test_every_call_is_ours_and_the_rest_goes_where_it_would_have(root, flags):
         "vae, fp64": "normal for dtype",
         "model, new option": f"{own} for arguments",
         "compiled model": "ours",
+        "compiled, with another node": "ours",
+        "pickled": "ours",
         "back end node": "pytorch for switched off",
         "checkpoint's choice": "basic for override",
         "our node": "ours",
@@ -40,7 +42,7 @@ def test_every_call_is_ours_and_the_rest_goes_where_it_would_have(root, flags):
         "off": f"{own} for switched off",
         "off, sdpa": "for switched off",
         "off, compiled": "for switched off",
-        "off, another thread": "ours",
+        "off, another thread": f"{own} for switched off",
         "off, then on": "ours",
         "vae off": "normal for switched off",
         "vae off, then on": "ours",
@@ -50,8 +52,8 @@ def test_every_call_is_ours_and_the_rest_goes_where_it_would_have(root, flags):
     assert log.startswith(start_up_line("for all attention"))
     lines = re.findall(r"INFO flash_attn_rocm: (.*)", log)
     assert re.fullmatch(
-        r"11 attention calls ran on the CPU \(\w+: 11\); "
-        r"10 went to PyTorch \(switched off: 5, dtype: 3, arguments: 1, override: 1\)\.",
+        r"12 attention calls ran on the CPU \(\w+: 12\); "
+        r"11 went to PyTorch \(switched off: 6, dtype: 3, arguments: 1, override: 1\)\.",
         lines[0],
     )
     assert lines[1:] == ["no attention call ran on our kernels; none went to PyTorch."]  # A prompt that fails.
@@ -90,6 +92,7 @@ def test_the_flag_for_our_own_sageattention_keeps_the_models_and_leaves_us_the_r
     (root / "packages" / "sageattention.py").write_text("import flash_attn_rocm")
     found, _ = probe(root, "--use-sage-attention")
     assert [found[name] for name in ("model", "text encoder", "vae", "sdpa")] == ["sage", "ours", "ours", "ours"]
+    assert (found["off"], found["back end node"]) == ("sub_quad for switched off", "pytorch for switched off")
     assert found["fused budget"]
 
 
@@ -121,8 +124,9 @@ def test_it_engages_only_on_a_gpu_that_passes_its_check(root, fault, line):
     assert found["fused budget"] == (fault == "none")
 
 
+@pytest.mark.parametrize("reason", ["dtype", "switched off"])
 @pytest.mark.parametrize("mask_shape", [None, "causal", (9,), (1, 9), (7, 9), (2, 1, 7, 9), (4, 1, 1)])
-def test_where_comfyui_avoids_sdpa_what_we_cannot_serve_is_sliced_and_unfused(monkeypatch, mask_shape):
+def test_where_comfyui_avoids_sdpa_what_we_cannot_serve_is_sliced_and_unfused(monkeypatch, mask_shape, reason):
     q, (k, v) = torch.randn(2, 4, 7, 8).double(), torch.randn(2, 2, 2, 9, 8).double()
     options = {"is_causal": mask_shape == "causal", "scale": 0.3, "enable_gqa": True}
     options["attn_mask"] = torch.randn(mask_shape).double() if isinstance(mask_shape, tuple) else None
@@ -136,7 +140,7 @@ def test_where_comfyui_avoids_sdpa_what_we_cannot_serve_is_sliced_and_unfused(mo
 
     monkeypatch.setattr(torch_backends, "torch_sdpa", watched)
     monkeypatch.setattr(sdpa_leftovers, "_SCORES_PER_SLICE", 2 * 4 * 3 * 9)
-    monkeypatch.setattr(host, "policy", host.Policy(avoids_sdpa=True))
+    monkeypatch.setattr(host, "policy", host.Policy(True, is_switched_off=reason != "dtype", avoids_sdpa=True))
     with routed() as (_, handed_over):
         torch.testing.assert_close(scaled_dot_product_attention(q, k, v, **options), expected)
-    assert (seen, dict(handed_over)) == ([(3, True), (3, True), (1, True)], {"dtype": 1})
+    assert (seen, dict(handed_over)) == ([(3, True), (3, True), (1, True)], {reason: 1})

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.skipif(
 STEPS = 2
 ATTENTION_CALLS = {
     "sd15": 10,
+    "sd3": 3,
     "flux": 2,
     "wan": 2,
     "qwen_image": 1,

@@ -31,6 +31,14 @@ FLUX = {
 }  # fmt: skip
 WAN = {"image_model": "wan2.1", "dim": 256, "num_heads": 2, "num_layers": 1, "ffn_dim": 64, "text_dim": TEXT_WIDTH}
 QWEN = {"image_model": "qwen_image", "num_layers": 1, "num_attention_heads": 2, "joint_attention_dim": TEXT_WIDTH}
+SD3 = {
+    "in_channels": 16, "patch_size": 2, "depth": 2, "input_size": None, "adm_in_channels": TEXT_WIDTH,
+    "pos_embed_scaling_factor": None, "pos_embed_max_size": 16, "num_patches": 256,
+    "context_embedder_config": {
+        "target": "torch.nn.Linear", "params": {"in_features": TEXT_WIDTH, "out_features": 128},
+    },
+    "x_block_self_attn_layers": [0],
+}  # fmt: skip
 ERNIE = {
     "image_model": "ernie", "hidden_size": 256, "num_attention_heads": 2, "num_layers": 1, "ffn_hidden_size": 64,
     "text_in_dim": TEXT_WIDTH,
@@ -49,6 +57,7 @@ T5 = {
 }  # fmt: skip
 MODELS = {  # ComfyUI's class, its configuration, and the latent's shape.
     "sd15": ("SD15", SD15, (1, 4, 12, 10)),
+    "sd3": ("SD3", SD3, (1, 16, 18, 22)),
     "flux": ("Flux", FLUX, (1, 16, 18, 22)),
     "wan": ("WAN21_T2V", WAN, (1, 16, 3, 10, 14)),
     "qwen_image": ("QwenImage", QWEN, (1, 16, 1, 18, 22)),
@@ -103,6 +112,8 @@ def tiny_model(name, dtype):
     config.set_inference_dtype(getattr(torch, dtype), None)
     model = config.get_model({})
     fill(model.diffusion_model)
+    if name == "sd3":
+        model.diffusion_model.pos_embed.zero_()
     extras = {"pooled_output": random(1, TEXT_WIDTH)}
     if name == "qwen_image":  # Padded text.
         extras["attention_mask"] = (torch.arange(TEXT_TOKENS) < 7).long()[None]

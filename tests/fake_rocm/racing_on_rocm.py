@@ -50,6 +50,7 @@ def track(world, monkeypatch, caplog):  # noqa: F811
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
     monkeypatch.setattr(host, "policy", host.Policy(races=True))
     race.allow_retries()
+    race._loaded.clear()
     caplog.set_level(logging.INFO)
     return track
 
@@ -105,6 +106,15 @@ def test_the_time_to_load_a_kernel_decides_nothing(track, world, monkeypatch):  
     assert (track.now <= 1, world.folder.exists()) == (True, False)
     race.allow_retries()
     assert route(*tensors()) == {"tuning"}
+
+
+def test_an_sdpa_too_slow_to_run_twice_loses_on_the_second_try(track, world):  # noqa: F811
+    track.seconds[SDPA] = 0.45
+    assert not route(*tensors())
+    assert not world.folder.exists()
+    race.allow_retries()
+    assert not route(*tensors())
+    assert stored()[SMALL][1] == "ours"
 
 
 def test_a_wrong_or_failing_candidate_never_wins(track, world, monkeypatch):  # noqa: F811

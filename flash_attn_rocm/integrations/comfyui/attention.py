@@ -17,15 +17,14 @@ Attention = Callable[..., torch.Tensor]
 
 # ComfyUI's own functions that end in SDPA, or in a flash_attn that is as well tuned. The others slice matrix products.
 _FUSED = ("attention_pytorch", "attention_flash", "attention_xformers", "pytorch_attention")
-# How the name ends of an override that ModelPatcher makes from a plain back end.
-_BACKEND_OVERRIDE = "set_model_optimized_attention.<locals>.optimized_attention_override"
 # Keywords that ComfyUI's contract lacks today, and that would change the result. It has us ignore other unknown ones.
 _MEANINGFUL = frozenset(("is_causal", "causal", "dropout_p", "window_size", "softcap", "sinks", "attn_mask"))
 
 
 def is_back_end(override: object) -> bool:
-    """Whether an override does no more than choose another attention."""
-    return getattr(override, "__qualname__", "").endswith(_BACKEND_OVERRIDE)
+    """Whether ModelPatcher made an override from a plain back end. Dynamo cannot trace a function's __qualname__."""
+    is_named = getattr(override, "__name__", "") == "optimized_attention_override"
+    return is_named and getattr(override, "__module__", "") == "comfy.model_patcher"
 
 
 def in_place_of(original: Attention) -> Attention:
@@ -101,6 +100,8 @@ def _model_attention(
     for name, value in others.items():
         if name in _MEANINGFUL and value is not None and not (isinstance(value, (int, float)) and value == 0):
             return routing.hand_over(fallback, "arguments", f"{name} is no part of ComfyUI's attention as we know it")
+    if not skip_reshape:  # ComfyUI only reshapes k and v, so SD3 leaves their heads apart.
+        k, v = k.flatten(2) if k.ndim > 3 else k, v.flatten(2) if v.ndim > 3 else v
     if mask is not None and mask.ndim == 3:  # Its first axis is the batch, where broadcasting would take the heads.
         mask = mask.unsqueeze(1)
     options = Options(
@@ -123,6 +124,8 @@ def _model_attention(
 
 def _splits_into_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, enable_gqa: bool) -> bool:
     if not (q.ndim == k.ndim == v.ndim == 3 and 0 < heads <= q.shape[2] and q.shape[2] % heads == 0):
+        return False
+    if not q.shape[0] == k.shape[0] == v.shape[0]:  # ComfyUI would deal the keys out over the batch.
         return False
     if enable_gqa:
         return k.shape[2] == v.shape[2] and k.shape[2] % (q.shape[2] // heads) == 0

@@ -14,6 +14,7 @@ from flash_attn_rocm.integrations.comfyui import attention, settings, status
 from flash_attn_rocm.integrations.comfyui.attention import Attention
 
 _WIDEST_MODEL_HEAD = 256  # Above it are VAEs, for which ComfyUI may avoid SDPA where it trusts it with models.
+_own_vae_attention: list[Callable[[], Attention]] = []
 
 
 def take_over(module: Any) -> None:
@@ -54,32 +55,46 @@ def _answer_yes(management: ModuleType) -> None:
 
 
 def _take_over_vaes(module: Any) -> None:
-    own = functools.cache(module.vae_attention)  # It logs its choice, which is news only once that runs.
     is_fused = as_without_us(sys.modules["comfy.model_management"].pytorch_attention_enabled_vae)
+    _own_vae_attention.append(
+        functools.cache(module.vae_attention)
+    )  # It logs its choice, which is news once that runs.
+    module.vae_attention = lambda: attention.VaeAttention(_vae_fallback, is_fused)
 
-    def fallback(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
-        return own()(q, k, v)
 
-    module.vae_attention = lambda: attention.VaeAttention(fallback, is_fused)
+def _vae_fallback(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """A VAE's blocks hold it, so it must pickle."""
+    return _own_vae_attention[0]()(q, k, v)
 
 
 def _take_over_models(module: Any) -> None:
     """ComfyUI has chosen its own default by now, so from here on its questions may get our answers."""
     options, own, own_for_device = settings.options(), module.optimized_attention, module.optimized_attention_for_device
-    if options.use_flash_attention:  # That one would leave to SDPA what we cannot serve, on any GPU.
+    flagged = own
+    if options.use_flash_attention or options.use_sage_attention:  # Both fall back on SDPA, on any GPU.
         own = module.attention_sub_quad if host.policy.avoids_sdpa else module.attention_pytorch
     functions = (own, module.attention_pytorch, module.attention_basic, module.attention_sub_quad)
     ours = {function: _with_other_nodes(module.wrap_attn(attention.in_place_of(function))) for function in functions}
-    if options.use_sage_attention:
-        ours[own] = own
+    default = (
+        _with_other_nodes(module.wrap_attn(_unless_aside(flagged, own))) if options.use_sage_attention else ours[own]
+    )
+    default.__module__, default.__qualname__ = module.__name__, "optimized_attention"  # Where pickle finds it.
 
     def for_device(*args: Any, **kwargs: Any) -> Attention:
         function = as_without_us(own_for_device, *args, **kwargs)
         return ours.get(function, function)
 
-    module.optimized_attention = module.optimized_attention_masked = ours[own]
+    module.optimized_attention = module.optimized_attention_masked = default
     module.optimized_attention_for_device = for_device
     _answer_yes(sys.modules["comfy.model_management"])
+
+
+def _unless_aside(chosen: Attention, own: Attention) -> Attention:
+    def attend(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return routing.stand_aside(lambda: own(*args, **kwargs)) if host.standing_aside() else chosen(*args, **kwargs)
+
+    attend.__name__ = chosen.__name__
+    return attend
 
 
 def _with_other_nodes(ours: Attention) -> Attention:

@@ -16,8 +16,7 @@ _OVERRIDE = "optimized_attention_override"
 _VAE_ATTRIBUTES = ("optimized_attention", "optimized_vae_attention")
 _SEARCH_ALIASES = ("flash attention", "flash_attn_rocm", "amd", "radeon", "rocm")
 _SWITCH = {"enabled": ("BOOLEAN", {"default": True, "tooltip": "Off gives ComfyUI's own attention, to compare."})}
-# A sampler's whole run, with its memory budget and its ControlNets; and the model, which other threads may call.
-_SAMPLING, _MODEL_CALL, _WRAPPER_KEY = "outer_sample", "apply_model", "flash_attn_rocm"
+_SAMPLING, _WRAPPER_KEY = "outer_sample", "flash_attn_rocm"  # A sampler's run, with its memory budget and ControlNets.
 _VAE_METHODS = ("encode", "decode", "encode_tiled", "decode_tiled")
 _logger = logging.getLogger("flash_attn_rocm")
 
@@ -37,12 +36,9 @@ class ModelNode:
 
     def patch(self, model: Any, enabled: bool = True) -> tuple[Any]:
         patched = model.clone()
-        for kind in (_SAMPLING, _MODEL_CALL):
-            patched.remove_wrappers_with_key(kind, _WRAPPER_KEY)
-            if not enabled:
-                patched.add_wrapper_with_key(kind, _WRAPPER_KEY, _switched_off)
+        patched.remove_wrappers_with_key(_SAMPLING, _WRAPPER_KEY)
+        patched.add_wrapper_with_key(_SAMPLING, _WRAPPER_KEY, _warning_if_unreached if enabled else _switched_off)
         if enabled:
-            patched.add_wrapper_with_key(_SAMPLING, _WRAPPER_KEY, _warning_if_unreached)
             options = patched.model_options.setdefault("transformer_options", {})
             if not isinstance(options.get(_OVERRIDE), ModelOverride):
                 options[_OVERRIDE] = ModelOverride(options.get(_OVERRIDE))
@@ -50,7 +46,12 @@ class ModelNode:
 
 
 def _switched_off(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return host.call_aside(host.BY_REQUEST, function, *args, **kwargs)
+    """ComfyUI runs one node at a time."""
+    before, host.policy.is_switched_off = host.policy.is_switched_off, True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        host.policy.is_switched_off = before
 
 
 def _warning_if_unreached(sample: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import pickle
 import threading
 import types
 
@@ -53,6 +54,10 @@ class Vae:
         return self.block(*[x.mT] * 3).mT
 
 
+def pass_on(function, *arguments, **options):
+    return function(*arguments, **options)
+
+
 def in_a_thread(call):
     results = []
     thread = threading.Thread(target=lambda: results.append(call()))
@@ -83,6 +88,10 @@ def prompt():
         "model, new option": functools.partial(model, window_size=(99, 99)),
         "compiled model": torch.compile(model, backend="eager", fullgraph=True),
         "back end node": through(chosen),
+        "compiled, with another node": torch.compile(
+            lambda: model(transformer_options={stand_in_comfyui.OVERRIDE: pass_on}), backend="eager", fullgraph=True
+        ),
+        "pickled": lambda: pickle.loads(pickle.dumps((optimized_attention, vae_attention())))[1](*[X.mT] * 3).mT,
         "checkpoint's choice": lambda: model(
             preferred_attention=types.SimpleNamespace(function=attention.attention_basic)
         ),

@@ -35,7 +35,7 @@ def _back_end(name, attend):
         ran.append(name)
         return attend(*(x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))).transpose(1, 2).flatten(2)
 
-    function.__name__ = f"attention_{name}"
+    function.__name__, function.__qualname__ = f"attention_{name}", "optimized_attention"  # That one must pickle.
     return wrap_attn(function)
 
 
