@@ -123,7 +123,7 @@ def test_k_and_v_may_keep_their_heads_apart_as_in_sd3():
 
 def test_with_merged_heads_one_prompt_is_left_to_comfyui_which_deals_its_keys_out():
     q, k, v = flat(tensors())
-    with expect(arguments=1):
+    with expect(kernels=0, arguments=1):
         assert call_attention(patched_model(), lambda *_, **__: q, q, k[:1], v[:1], HEADS) is q
 
 
