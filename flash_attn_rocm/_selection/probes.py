@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -93,8 +94,9 @@ APPEND_PROBES = (
 
 def _noise(site: Site, *shape: int, step: int) -> torch.Tensor:
     """Rows are windows, `step` apart, on one short sequence: drawing every element would take most of the time."""
-    pool = torch.empty(step * (math.prod(shape[:-1]) - 1) + shape[-1], dtype=torch.float32, device="cpu")
-    pool.uniform_(-1, 1, generator=torch.Generator("cpu").manual_seed(step))
+    # Not torch's generator, which refuses to draw inside a vectorised Jacobian.
+    bits = bytearray(random.Random(step).randbytes(2 * (step * (math.prod(shape[:-1]) - 1) + shape[-1])))
+    pool = torch.frombuffer(bits, dtype=torch.int16).float() / 2**15
     return pool.to(site.dtype).to(site.stored).unfold(0, shape[-1], step).view(shape)
 
 

@@ -68,7 +68,8 @@ class Derivatives {
 
   // Whether some row's scores in this step must be pivoted, and its sole key looked for. The same in a whole wave.
   FAR_DEVICE bool needs_care(Step step) const {
-    const bool may_see_one_key = work_.is_edge(step.column) || problem().mask.kind != FAR_NO_MASK;
+    const bool has_one_key = S::kIsDkDv && work_.sequence.queries == 1;  // The rows are keys, and their end is no edge.
+    const bool may_see_one_key = has_one_key || work_.is_edge(step.column) || problem().mask.kind != FAR_NO_MASK;
     bool found = has_options(S::kMode) && problem().dropout_seed && may_see_one_key;
     if constexpr (S::kIsDkDv) {
       FAR_UNROLL for (u32 first = 0; first < kQueries; first += FAR_WAVE_SIZE) {

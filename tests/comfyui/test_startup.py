@@ -170,7 +170,7 @@ def radeon(monkeypatch, tmp_path, caplog):
             monkeypatch.setitem(sys.modules, name, module)
         gpu = types.SimpleNamespace(name="Some Radeon", gcnArchName=f"{target}:xnack-", multi_processor_count=48)
         monkeypatch.setattr(torch.version, "hip", "7.2.0")
-        monkeypatch.setattr(torch.cuda, "get_device_properties", {1: gpu}.get)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
         monkeypatch.setattr(devices, "native", types.SimpleNamespace(open_gpu=lambda *_: None))
         monkeypatch.setattr(devices, "open_gpu", devices.open_gpu.__wrapped__)
         monkeypatch.setattr(devices, "CODE_OBJECTS", tmp_path)

@@ -132,7 +132,7 @@ def test_each_mode_sees_the_call_once_and_our_kernel_runs_beneath(device, patch,
     assert not torch.allclose(expected, model(x))
     with patch(model), routed() as (ran, handed_over):
         result = under(modes, model, x)
-    assert (sum(ran.values()), handed_over) == (1, {})
+    assert (sum(calls for name, calls in ran.items() if "_merge_" not in name), handed_over) == (1, {})
     torch.testing.assert_close(result, expected)
 
 

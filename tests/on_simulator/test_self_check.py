@@ -208,6 +208,19 @@ def test_torchs_global_state_neither_matters_nor_changes():
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.parametrize("suite", ["forward", "backward"])
+def test_it_runs_inside_a_vectorised_jacobian(suite):
+    class Checks(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+
+        @staticmethod
+        def backward(_, gradient):
+            self_check.check(SUITES[suite].run, SUITES[suite].run, CPU, torch.float16, 64, 64, suite)
+            return gradient
+
+    assert torch.equal(torch.autograd.functional.jacobian(Checks.apply, torch.ones(2), vectorize=True), torch.eye(2))
+
+
 def test_the_report_holds_what_a_maintainer_needs(monkeypatch):
     gpu = types.SimpleNamespace(name="AMD Radeon RX 7900 XTX", gcnArchName="gfx1100", multi_processor_count=48)
     monkeypatch.setattr(torch.cuda, "get_device_properties", {1: gpu}.get)

@@ -95,6 +95,11 @@ def test_accuracy(hip, device, site, case):
     c_api_cases.run_and_check(device, Mirror(hip), case, site.dtype)
 
 
+@pytest.mark.parametrize("site", [sites.Site("gfx1201", "bf16", 64), sites.Site("gfx1030", "bf16", 64)], ids=str)
+def test_a_lone_key_under_dropout_gets_no_gradient_from_rounding(hip, device, site):
+    c_api_cases.run_and_check(device, Mirror(hip), NAMED["gradients-dropout-one-key"], site.dtype)
+
+
 def backward_kernels(hip, case, multiprocessors, **more):
     tensors, options = case.inputs(torch.bfloat16, "cpu")
     with hip.open_target("gfx1201", multiprocessors) as device, hip.launches(lambda _: 0) as launches:
