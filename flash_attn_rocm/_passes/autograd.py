@@ -107,20 +107,22 @@ def _refuse_second_derivative(*_: Any) -> None:
 
 def _save(ctx: Any, tensors: Sequence[Any], options: Options) -> None:
     """Tensors among the options are saved like the others, so that autograd notices a later change to one."""
-    ctx.fields = fields = list(options)
-    ctx.tensor_fields = given = [position for position in _TENSOR_FIELDS if fields[position] is not None]
-    ctx.save_for_backward(*tensors, *[fields[position] for position in given])
-    for position in given:
-        fields[position] = None
+    ctx.tensor_fields = given = [position for position in _TENSOR_FIELDS if options[position] is not None]
+    if given:
+        tensors = (*tensors, *[options[position] for position in given])
+        options = Options._make(None if position in given else value for position, value in enumerate(options))
+    ctx.options = options
+    ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
 
 
 def saved(ctx: Any) -> tuple[Sequence[Any], passes.Results, Options]:
     """Return q, k and v, the results, and the options."""
-    tensors, fields = ctx.saved_tensors, list(ctx.fields)
-    for position, tensor in zip(ctx.tensor_fields, tensors[7:], strict=True):
-        fields[position] = tensor
-    return tensors[:3], tensors[3:7], Options._make(fields)
+    tensors, options = ctx.saved_tensors, ctx.options
+    if ctx.tensor_fields:
+        given = dict(zip(ctx.tensor_fields, tensors[7:], strict=True))
+        options = Options._make(given.get(position, value) for position, value in enumerate(options))
+    return tensors[:3], tensors[3:7], options
 
 
 def _differentiate(
