@@ -94,13 +94,12 @@ static size_t most_workspace(const far_gpu_facts *gpu, const far_call *call) {
 }
 
 /* Whether dQ is corrected by the keys' centre (kernels/gradients/residues.h). Delta's error only matters beside a dQ
- * that many keys have averaged down, or in fp32. And the centre must come from keys that each row sees. */
+ * that many keys have averaged down, or in fp32. */
 static bool wants_centres(const far_backward_args *args) {
   enum { FEWEST_KEYS = 2048 };
   const far_forward_args *forward = args->forward;
-  const bool mask_parts_rows = far_needs(forward) & FAR_NEEDS_ROW_MASK;
   const int64_t keys = far_smaller(far_key_room(forward), forward->window_left + forward->window_right + 1);
-  return args->has_all_keys && !mask_parts_rows && (keys >= FEWEST_KEYS || forward->dtype == FAR_FLOAT32);
+  return args->has_all_keys && (keys >= FEWEST_KEYS || forward->dtype == FAR_FLOAT32);
 }
 
 /* What all three kernels are told, but for their problem and gradients. */

@@ -1,9 +1,8 @@
 // The offset that the keys of one head of a sequence share, for gradients/residues.h.
 //
 // It is a mean of evenly spaced keys that the mask shows, weighted by 1 / length^4. That keeps it within a few lengths
-// of the shortest. The planner asks for it only where every row sees some of those keys, so whatever the others hold,
-// the correction is never much larger than the error that it is meant for. A mean that chance explains counts as 0,
-// which leaves such a dQ exactly as it was.
+// of the shortest, so whatever the others hold, the correction is not much larger than the error that it is meant
+// for. A mean that chance explains counts as 0, which leaves such a dQ exactly as it was.
 #pragma once
 
 #include "common/elements.h"
@@ -90,10 +89,13 @@ class KeyCentre {
     return sample < half ? sample * step : sequence_.keys - 1 - (sample - half) * step;
   }
 
-  // A mask is the same for all rows of the key head here. A finite bias hides a key too, if it is low enough.
+  // To the query on its diagonal, which causal, banded and blocked masks all keep. A low finite bias hides a key too.
   FAR_DEVICE bool is_shown(int key) const {
     constexpr float kHidingBias = -16.0f;
-    const char *row = Row{sequence_.entry, 0, head_ * problem_.group}.in(problem_.mask);
+    const int queries = problem_.query_length;
+    const float share = static_cast<float>(key) * fast_reciprocal(static_cast<float>(sequence_.keys));
+    const int token = smaller(static_cast<int>(share * static_cast<float>(queries)), queries - 1);
+    const char *row = Row{sequence_.entry, token, head_ * problem_.group}.in(problem_.mask);
     float bias = 0.0f;
     with_mask_element(problem_.mask.kind, [&](auto element) {
       bias = mask_bias<kDtype, decltype(element)>(read_mask<decltype(element)>(problem_, row, key));

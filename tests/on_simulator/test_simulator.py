@@ -100,6 +100,22 @@ def test_a_lone_key_under_dropout_gets_no_gradient_from_rounding(hip, device, si
     c_api_cases.run_and_check(device, Mirror(hip), NAMED["gradients-dropout-one-key"], site.dtype)
 
 
+@pytest.mark.parametrize("mask", [None, ("bool", "k"), ("bool", "qk"), ("bias", "qk")], ids=str)
+@pytest.mark.parametrize("site", [sites.Site("gfx1201", "bf16", 32), sites.Site("gfx1030", "bf16", 64)], ids=str)
+def test_an_error_in_delta_does_not_meet_the_keys_offset(hip, device, site, mask):
+    """A real matrix unit's sums lose a little with each key. Here delta lacks the output's remainder instead."""
+    case = Case("offset", 8, 4200, site.size, data="offset", mask=mask)
+    tensors, options = case.inputs(torch.bfloat16)
+    out_gradient, _ = case.result_gradients(torch.bfloat16)
+    exact = rules.ExpectedGradients(*tensors, out_gradient, **options).exact[0]
+
+    def error(**more):
+        dq = device.gradients(Mirror(hip), tensors, options | {"out_remainder": None} | more, out_gradient)[0]
+        return (dq - exact).norm() / exact.norm()
+
+    assert error() < error(has_all_keys=False) / 20
+
+
 def backward_kernels(hip, case, multiprocessors, **more):
     tensors, options = case.inputs(torch.bfloat16, "cpu")
     with hip.open_target("gfx1201", multiprocessors) as device, hip.launches(lambda _: 0) as launches:
