@@ -17,7 +17,7 @@ enum {
 };
 #define LARGEST_MAP ((int64_t)FAR_MAP_OFFSET_BYTES * INT32_MAX / 2) /* In elements. */
 
-_Static_assert(sizeof(far_hopper_kernel_args) <= FAR_LARGEST_ARGUMENT && FAR_MAP_COUNT <= FAR_MOST_TENSOR_MAPS,
+_Static_assert(sizeof(far_hopper_kernel_args) <= FAR_LARGEST_ARGUMENT && FAR_MOST_TENSOR_MAPS - FAR_MAP_COUNT >= 0,
                "a stage must hold the kernel's argument");
 
 static int folded_heads(const far_forward_args *args) {

@@ -73,7 +73,7 @@ class WaveRows : public WaveScores<S> {
 
   // The same sums from a block's operand, where the matrix unit can.
   template <class M = Matrix>
-  FAR_DEVICE void sum_rounded_weights(int q, const typename M::Operand &weights) {
+  FAR_DEVICE void sum_rounded_weights(int q, const typename M::Operand &weights) {  // NOLINT(*-redundant-typename)
     M::add_row_sums(weights, states[q][0].rounded_sum, states[q][1].rounded_sum);
   }
 
