@@ -31,7 +31,7 @@ class WaveRows : public WaveScores<S> {
   PerRow<far_softmax_state> states;  // A lane sums only its own columns.
 
   FAR_DEVICE WaveRows(const far_forward_kernel_args &args, const Work<S> &work)
-      : Base(args, work), logit_scale_(args.logit_scale) {}
+      : Base(args, work), logit_scale_(args.logit_scale), out_remainder_(args.out_remainder) {}
 
   FAR_DEVICE void begin() {
     const far_softmax_state state = no_keys_yet(work_.is_sound());
@@ -78,7 +78,7 @@ class WaveRows : public WaveScores<S> {
   }
 
   FAR_DEVICE void sum_rounded_weights() {
-    if (!kSumsRoundedWeights<S::kDtype> || !args_.out_remainder) [[likely]]
+    if (!kSumsRoundedWeights<S::kDtype> || !out_remainder_) [[likely]]
       return;
     FAR_OPTIONAL_BRANCH();
     for_each_score([&](float weight, int q, int r, int) {
@@ -175,6 +175,7 @@ class WaveRows : public WaveScores<S> {
   }
 
   Held<float> logit_scale_;
+  Held<char *> out_remainder_;
 };
 
 }  // namespace far
