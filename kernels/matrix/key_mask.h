@@ -40,6 +40,7 @@ class KeyMask {
       wave.for_each_score([&](float score, int, int, int column) {
         return score * score_scale_ + load_as<Vector<float, 2>>(biases + column / 2 * 2 * sizeof(float))[column % 2];
       });
+      finish_product(wave.scores);  // Or the biases stay in registers across the barrier.
     }
   }
 
