@@ -11,7 +11,7 @@ from build_tools import ROOT, BuildError, jobs, ninja_file, repairs, toolchain
 from build_tools.from_package import manifest
 from build_tools.jobs import Job
 from build_tools.ninja_file import Step, Tool
-from build_tools.targets import AMD_TARGETS, REPAIR_OF, family_of, is_nvidia, stream_of
+from build_tools.targets import AMD_TARGETS, family_of, is_nvidia, stream_of
 from build_tools.toolchain import Llvm
 
 AMD_KERNEL_FLAGS = ("-O3", "-std=c++20", "-Wall", "-Wextra")
@@ -77,13 +77,13 @@ def definitions(target: str, source: str, dtype: str, head_size: int) -> list[st
 
 
 def _final_suffix(target: str) -> str:
-    return ".repaired.s" if target in REPAIR_OF else ".s"
+    return ".repaired.s" if repairs.repairs_of(target) else ".s"
 
 
 def _repair_step(target: str, assembly: str, output: str) -> Step:
     python = Tool((sys.executable, "-I", "-S", "-B"), "", is_llvm=False)
     program = map(str, repairs.source_files())
-    return Step(python, ["-c", _REPAIR, str(ROOT), REPAIR_OF[target], assembly, output], [assembly, *program], output)
+    return Step(python, ["-c", _REPAIR, str(ROOT), target, assembly, output], [assembly, *program], output)
 
 
 def _compile_job(llvm: Llvm, target: str, source: str, flags: Sequence[str], stem: str) -> Job:

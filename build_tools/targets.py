@@ -7,7 +7,6 @@ from build_tools.from_package import manifest
 AMD_FAMILIES = {family.name: family.targets for family in manifest.AMD_FAMILIES}
 AMD_TARGETS = manifest.AMD_TARGETS
 RADEON_TARGETS = tuple(t for family, targets in AMD_FAMILIES.items() if family.startswith("rdna") for t in targets)
-REPAIR_OF = {**dict.fromkeys(AMD_FAMILIES["rdna3"], "dual_issue"), "gfx950": "packed_fp32"}  # See repairs.py.
 
 # The pinned compiler writes the same assembly for all of a group, but for the target's name. No kernel may tell them
 # apart by a macro such as __gfx1031__. tests/machine_code/test_streams.py checks both.

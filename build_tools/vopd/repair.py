@@ -75,9 +75,9 @@ def _move_into_a_pair(block: list[Instruction], index: int) -> bool:
     return True
 
 
-def _is_padding(block: list[Instruction], index: int) -> bool:
+def _is_padding(block: list[Instruction], index: int, pads_transcendentals: bool) -> bool:
     """Whether the instruction may be what keeps another hazard's two ends apart."""
-    distance, has_waited = 0, False
+    distance, has_waited = 0, not pads_transcendentals
     for earlier in (block[place] for place in reversed(range(index))):
         has_waited |= earlier.waits_for_vector_results
         if (earlier.is_transcendental and not has_waited) or (not distance and _NEEDS_ONE_BETWEEN.match(earlier.text)):
@@ -88,16 +88,16 @@ def _is_padding(block: list[Instruction], index: int) -> bool:
     return True
 
 
-def _form_pairs(block: list[Instruction], wanted: int) -> int:
+def _form_pairs(block: list[Instruction], wanted: int, pads_transcendentals: bool) -> int:
     """Saves up to `wanted` instructions, and returns how many."""
     saved = 0
     for index in reversed(range(len(block))):
-        if saved < wanted and halves_of(block[index].text) and not _is_padding(block, index):
+        if saved < wanted and halves_of(block[index].text) and not _is_padding(block, index, pads_transcendentals):
             saved += _move_into_a_pair(block, index)
     return saved
 
 
-def _remove_forbidden_pairs(block: list[Instruction]) -> int:
+def _remove_forbidden_pairs(block: list[Instruction], pads_transcendentals: bool) -> int:
     """Returns how many instructions that added."""
     splits, length = [], len(block)
     for index, instruction in enumerate(block):  # It also visits what it inserts.
@@ -111,7 +111,7 @@ def _remove_forbidden_pairs(block: list[Instruction]) -> int:
     saved = 0
     for index in splits:  # One of the two halves may always leave, since the pair counted as one instruction.
         saved += _move_into_a_pair(block, index - saved + 1) or _move_into_a_pair(block, index - saved)
-    _form_pairs(block, len(block) - length)
+    _form_pairs(block, len(block) - length, pads_transcendentals)
     return len(block) - length
 
 
@@ -121,18 +121,19 @@ def _loop_of(block: str) -> str | None:
     return match[1] if match else None
 
 
-def repair(assembly: str) -> str:
+def repair(assembly: str, *, pads_transcendentals: bool = True) -> str:
+    """RDNA3 needs a distance between a transcendental instruction and its result's use. RDNA3.5 does not."""
     texts = _BLOCK_START.split(assembly)
     blocks = {
         index: read_block(text) for index, text in enumerate(texts) if any(map(_is_forbidden, _PAIR.findall(text)))
     }
     added: collections.Counter[str | None] = collections.Counter()
     for index, block in blocks.items():
-        added[_loop_of(texts[index])] += _remove_forbidden_pairs(block)
+        added[_loop_of(texts[index])] += _remove_forbidden_pairs(block, pads_transcendentals)
     for index, text in enumerate(texts):  # What a block could not make up for, the rest of its loop may.
         if (loop := _loop_of(text)) and added[loop]:
             block = blocks.get(index) or read_block(text)
-            if saved := _form_pairs(block, added[loop]):
+            if saved := _form_pairs(block, added[loop], pads_transcendentals):
                 blocks[index] = block
                 added[loop] -= saved
     return "".join(write_block(blocks[index]) if index in blocks else text for index, text in enumerate(texts))

@@ -1,4 +1,4 @@
-"""Each finder of compiler_faults.py finds its fault, and gfx950's is repaired. test_machine_code.py applies them."""
+"""Each finder of compiler_faults.py finds its fault, and gfx9's are repaired. test_machine_code.py applies them."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 from compiler_faults import FINDERS, find
 from gfx11_code import listing
 
-from build_tools import packed_fp32
+from build_tools import clauses, packed_fp32
 from build_tools.kernels import build_code_objects
 
 LOADS = [f"global_load_dword v{number}, v[{number + 20}:{number + 21}], off" for number in range(0, 14, 2)]
@@ -79,10 +79,31 @@ def test_faults_planted_in_a_real_kernel_are_found(target):
     assert set(find(planted, target)) == {name for name, _, _ in EXAMPLES[:4]}
 
 
-def test_the_build_repairs_gfx950():
-    (item,) = build_code_objects(["gfx950"], sources=["vector"], dtypes=["fp32"], sizes=[40])
-    assert list(find(item.compiled_assembly.read_text(), "gfx950")) == ["packed_fp32_of_crossed_halves"]
-    assert not find(item.assembly.read_text(), "gfx950")
+@pytest.mark.parametrize(
+    ("target", "size", "fault"),
+    [("gfx950", 40, "packed_fp32_of_crossed_halves"), ("gfx900", 512, "clauses_that_overwrite_their_addresses")],
+)
+def test_the_build_repairs(target, size, fault):
+    (item,) = build_code_objects([target], sources=["vector"], dtypes=["fp32"], sizes=[size])
+    assert list(find(item.compiled_assembly.read_text(), target)) == [fault]
+    assert not find(item.assembly.read_text(), target)
+
+
+BREAK, OWN_ADDRESS = "s_nop 0", "global_load_dwordx4 v[20:23], v[20:21], off"
+
+
+@pytest.mark.parametrize(
+    "repaired",
+    [
+        [*LOADS, BREAK, "global_load_dword v20, v[40:41], off", "global_load_dword v21, v[42:43], off"],
+        [OWN_ADDRESS, ";;#ASMSTART", ".LBB0_1:", BREAK, "buffer_load_dword v1, off, s[0:3], 0 ; v1's reload"],
+        [OWN_ADDRESS, BREAK, "global_store_dword v[0:1], v2, off"],
+        ["s_load_dword s8, s[0:1], 0x0", BREAK, "s_load_dwordx2 s[0:1], s[2:3], 0x0"],
+        [OWN_ADDRESS, COPY, *LOADS, "s_load_dwordx2 s[0:1], s[0:1], 0x0", OWN_ADDRESS],
+    ],
+)
+def test_a_clause_is_broken_where_it_must_be_and_nowhere_else(repaired):
+    assert clauses.repair(listing(*(line for line in repaired if line != BREAK))) == listing(*repaired)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from support.ci import IN_CI, LONG
 from build_tools import BuildError
 from build_tools.kernels import build_code_objects, choose_amd_compiler
 from build_tools.machine_code import read_kernels
+from build_tools.repairs import repairs_of
 from build_tools.resources import elf_sections
 from build_tools.targets import AMD_TARGETS, STREAMS
 from build_tools.vopd.repair import repair
@@ -129,11 +130,12 @@ def test_no_half_passes_what_it_must_not(obstacle):
     assert gfx11_code.instructions(repair(listing(STUCK, obstacle, PARTNER))) == [FIRST, SECOND, obstacle, PARTNER]
 
 
-@pytest.mark.parametrize(("distance", "pairs"), [(5, 0), (6, 1)])
-def test_instructions_that_keep_a_transcendental_from_its_use_stay_apart(distance, pairs):
+@pytest.mark.parametrize(("target", "distance", "pairs"), [("gfx1100", 5, 0), ("gfx1100", 6, 1), ("gfx1151", 5, 1)])
+def test_instructions_that_keep_a_transcendental_from_its_use_stay_apart(target, distance, pairs):
+    (targets_repair,) = repairs_of(target)
     filler = ["v_not_b32_e32 v7, v7"] * distance
     before = listing(STUCK, "s_nop 0", "v_exp_f32_e32 v9, v9", *filler, SECOND, PARTNER, "v_not_b32_e32 v8, v9")
-    assert repair(before).count("::") == pairs
+    assert targets_repair(before).count("::") == pairs
 
 
 def test_the_instruction_between_two_matrix_products_stays():
