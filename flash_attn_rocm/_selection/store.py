@@ -140,7 +140,11 @@ def save(path: Path, key: Key, classes: Mapping[str, Choice]) -> None:
     earlier, _ = _read_or_set_aside(path, key)
     merged = {**(earlier.classes if earlier else {}), **classes}
     top = {"format": _FORMAT, "version": _VERSION, **key._asdict(), "date": datetime.date.today().isoformat()}
-    _write(path, json.dumps(top | {"classes": {name: choice._asdict() for name, choice in merged.items()}}, indent=1))
+    _write(path, json.dumps(top | {"classes": {name: _fields_of(choice) for name, choice in merged.items()}}, indent=1))
+
+
+def _fields_of(choice: Choice) -> dict[str, Any]:
+    return {field: value for field, value in choice._asdict().items() if field != "raced" or value}
 
 
 def forget(path: Path, key: Key) -> Path | None:

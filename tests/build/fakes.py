@@ -32,8 +32,8 @@ def clean_environment(**extra):
 
 def copy_source(destination):
     """What a fresh clone holds of the product."""
-    built = shutil.ignore_patterns("__pycache__", "code_objects", "build_info.json", "*.so", "*.pyd")
-    for name in ("build_tools", "csrc", "docs", "flash_attn_rocm", "kernels"):
+    built = shutil.ignore_patterns("__pycache__", "code_objects", "build_info.json", "*.so", "*.pyd", "*.egg-info")
+    for name in ("build_tools", "compat", "csrc", "docs", "flash_attn_rocm", "kernels"):
         shutil.copytree(ROOT / name, destination / name, ignore=built)
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE", "README.md"):
         if (ROOT / name).exists():

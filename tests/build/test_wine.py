@@ -104,7 +104,8 @@ def test_windows_builds_the_same_machine_code_as_linux(windows, installed, tmp_p
 
 def test_another_copy_of_the_source_builds_from_the_users_cache(windows, installed):
     source = build_only(copy_source(windows.home / "again"), DEFAULT_TILING_SOURCES)
-    output = windows.run(windows.python, "-s", "-m", "pip", "wheel", "-v", ".", cwd=source)
+    # A verbose pip cannot print this machine's paths into a pipe. Only under its progress bar is that fatal.
+    output = windows.run(windows.python, "-s", "-m", "pip", "wheel", "-v", ".", cwd=source, PIP_PROGRESS_BAR="off")
     assert re.search(r"kernels: (\d+) of \1 from the cache in C:\\users\\.*\\flash_attn_rocm\\compiled", output)
     assert not re.search(r"\] gfx\d+/", output)
 

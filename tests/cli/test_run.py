@@ -24,9 +24,9 @@ linux_only = pytest.mark.skipif(sys.platform == "win32", reason="needs Linux")
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, tmp_path_factory, monkeypatch):
     """The current folder. Programs find this checkout from it, and must leave no file of ours behind."""
-    (temporary := tmp_path / "temporary").mkdir()
+    temporary = tmp_path_factory.mktemp("t")  # Short, for the name of a fork server's socket.
     (current := tmp_path / "Zoë (a&b)").mkdir()
     monkeypatch.chdir(current)
     monkeypatch.setenv("TMPDIR", str(temporary))

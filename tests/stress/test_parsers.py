@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from build_tools import ROOT, BuildError, gpu_listings, host, ninja_file, process, selection, targets
 from flash_attn_rocm import flash_attn_func
 from flash_attn_rocm._machine import build_info as _build_info
+from flash_attn_rocm._machine import variables
 from flash_attn_rocm._selection import self_check
 from flash_attn_rocm.integrations.comfyui import installer
 
@@ -134,7 +135,7 @@ def test_the_compiler_command(value):
 @given(settings_of("0", "On", "OFF", "no"))
 def test_the_switch_of_the_check_on_first_use(value):
     with environment(self_check.VARIABLE, value), refusal_may_name(self_check.VARIABLE, RuntimeError):
-        assert self_check._is_enabled() == (value.strip().lower() not in ("0", "off", "false", "no"))
+        assert self_check._is_enabled() == (variables.word(value) not in ("0", "off", "false", "no"))
 
 
 @effort.examples(60)
@@ -145,7 +146,7 @@ def test_the_instruction_set(value):
     name, x = "FLASH_ATTN_ROCM_CPU_ISA", torch.ones(1, 1, 1, 1)
     with environment(name, value), refusal_may_name(f"{name} is", RuntimeError):
         assert flash_attn_func(x, x, x).item() == 1
-        assert value.strip().lower() in ("", "avx512", "avx2", "portable")
+        assert variables.word(value) in ("", "avx512", "avx2", "portable")
 
 
 # ---- JSON ----

@@ -36,6 +36,7 @@ static void draw_options(far_forward_args *args) {
   args->softcap = one_in(6) ? 3 : 0;
   args->alibi_slopes = one_in(6) ? WANTED : NULL;
   args->alibi_batch_stride = PICK(0, args->query_heads);
+  args->sinks = one_in(6) ? WANTED : NULL;
   args->dropout_p = one_in(6) ? 0.3F : 0;
   args->dropout_seed = args->dropout_p > 0 ? WANTED : NULL;
   args->splits = draw_splits();
@@ -130,6 +131,7 @@ call draw_call(bool on_gpu) {
   args->lse_remainder = one_in(2) ? args->lse : NULL;
   args->out_remainder = args->dtype != FAR_FLOAT32 && one_in(2) ? WANTED : NULL;
   drawn.backward.lse_gradient = one_in(2) ? WANTED : NULL;
+  drawn.backward.sink_gradients = args->sinks ? WANTED : NULL;
   drawn.backward.splits = draw_splits();
   drawn.backward.has_all_keys = one_in(2);
   if (args->head_size > 1 && one_in(2)) {

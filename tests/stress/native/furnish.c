@@ -126,6 +126,7 @@ static void furnish_forward(far_forward_args *args) {
   const double slopes =
       span((int64_t[]){args->batch, args->query_heads, 1, 1}, (int64_t[]){args->alibi_batch_stride, 1, 0, 0});
   args->alibi_slopes = provide_numbers(args->alibi_slopes, slopes * sizeof(float), false);
+  args->sinks = provide_numbers(args->sinks, (double)args->query_heads * sizeof(float), false);
   args->dropout_seed = provide_numbers(args->dropout_seed, 2 * sizeof(uint64_t), false);
   if (args->parallel_for) args->parallel_for = run_in_parts;
 }
@@ -137,6 +138,7 @@ static void furnish_backward(far_backward_args *args, const far_forward_args *fo
   provide_tensor(&args->k_gradient, keys, forward->head_size, forward->dtype, true);
   provide_tensor(&args->v_gradient, keys, value_head_size(forward), forward->dtype, true);
   args->lse_gradient = provide_numbers(args->lse_gradient, lse_bytes(forward), false);
+  args->sink_gradients = provide_numbers(args->sink_gradients, lse_bytes(forward), true);
 }
 
 static void furnish_append(far_append_args *args, const far_forward_args *forward) {

@@ -238,7 +238,7 @@ static size_t workspace_for(const far_device *device, const call *drawn) {
   far_forward_args bare = drawn->forward;
   bare.q = bare.k = bare.v = bare.out = (far_tensor){0};
   bare.mask = (far_mask){0};
-  bare.alibi_slopes = NULL;
+  bare.alibi_slopes = bare.sinks = NULL;
   bare.key_starts = bare.key_lengths = bare.key_batches = NULL;
   bare.softmax_scale = bare.softcap = bare.dropout_p = 0;
   bare.appended_keys = 0;
@@ -280,7 +280,7 @@ void plan_a_plain_call(void) {
   call drawn = draw_call(true);
   far_forward_args *args = &drawn.forward;
   args->softcap = args->dropout_p = 0;
-  args->alibi_slopes = NULL;
+  args->alibi_slopes = args->sinks = NULL;
   args->tiling = 0;
   plan_and_check(gpu, drawn);
 }
