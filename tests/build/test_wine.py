@@ -217,7 +217,8 @@ def without_driver(windows, libraries):
 
 @pytest.mark.usefixtures("without_driver")
 def test_zips_doctor_passes_and_advises_a_command_that_runs(windows, unpacked):
-    report = json.loads(windows.run(windows.python, "-s", unpacked / "command.py", "doctor", "--json"))
+    output = windows.run(windows.python, "-s", unpacked / "command.py", "doctor", "--json")
+    report = json.loads(output[output.index("{") :])  # stderr comes first, and may name an installed copy.
     assert report["ok"]
     assert report["build"]["folder"].startswith(windows.path(unpacked))
 
