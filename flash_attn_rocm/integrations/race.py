@@ -165,7 +165,7 @@ class _Race:
             return None
         is_faulty = not sdpa_launches
         for candidate in [SDPA] * sdpa_launches + others:
-            if self._has_time((4 + len(self._seconds)) * self._seconds[first][0]):
+            if self._has_time((3 + len(self._seconds)) * self._seconds[first][0]):
                 found = self._try(candidate)
                 if found is None or not (found - expected).norm() <= _MOST_DIFFERENCE * expected.norm():
                     self._seconds.pop(candidate, None)

@@ -81,7 +81,7 @@ def test_whichever_is_ahead_at_all_gets_the_first_call_too(track, index, lead, r
     assert route(q.transpose(1, 2).contiguous().transpose(1, 2), k, v) == route(q, k, v) == reasons
 
 
-@pytest.mark.parametrize("slowest", [0.03, 0.08, 0.14])
+@pytest.mark.parametrize("slowest", [0.03, 0.08, 0.14, 0.17])
 def test_it_keeps_to_a_second(track, slowest):
     track.seconds = {0: slowest, 1: slowest, 2: slowest, SDPA: 0.9 * slowest}
     assert route(*tensors()) == {"tuning"}
