@@ -6,29 +6,22 @@ markers and empty `asm` statements against the short way that it looks back.
 
 import re
 
+from build_tools.vopd.block import registers
+
 _MEMORY = re.compile(r"\t(s|global|scratch|buffer|flat)_(load|store)\w* ([^;\n]*)")
 _INSTRUCTION = re.compile(r"\t[a-z]")
-_REGISTERS = re.compile(r"\b([vsa])(?:(\d+)|\[(\d+):(\d+)\])")
-
-
-def _registers(operands: str) -> set[tuple[str, int]]:
-    return {
-        (kind, number)
-        for kind, only, low, high in _REGISTERS.findall(operands)
-        for number in range(int(only or low), int(only or high) + 1)
-    }
 
 
 def repair(assembly: str) -> str:
     lines = []
     clause_is_scalar: bool | None = None
-    written: set[tuple[str, int]] = set()
-    read: set[tuple[str, int]] = set()
+    written: set[str] = set()
+    read: set[str] = set()
     for line in assembly.splitlines(keepends=True):
         if match := _MEMORY.match(line):
             space, direction, operands = match.groups()
             result, rest = operands.split(",", 1) if direction == "load" else ("", operands)
-            results, sources = _registers(result), _registers(rest)
+            results, sources = registers(result), registers(rest)
             continues = clause_is_scalar == (space == "s")
             if continues and (written | results) & (read | sources):
                 lines.append("\ts_nop 0\n")

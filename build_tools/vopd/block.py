@@ -6,7 +6,7 @@ The hints count instructions, so they go stale when code moves. They spare stall
 import re
 from dataclasses import dataclass, field
 
-_REGISTER = re.compile(r"\b(?:([vs])(\d+)\b|([vs])\[(\d+):(\d+)\]|([a-z]\w*))")
+_REGISTER = re.compile(r"\b(?:([vsa])(\d+)\b|([vsa])\[(\d+):(\d+)\]|([a-z]\w*))")
 _TWO_RESULTS = re.compile(r"v_\w*(_co_|mad_[iu]64|div_scale|swap)")
 _TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_")
 _WAITS_FOR_VECTOR_RESULTS = re.compile(r"(ds|global|buffer|scratch|flat)_|s_waitcnt_depctr (0xfff$|.*va_vdst\(0\))")

@@ -4,20 +4,18 @@ import ctypes
 import mmap
 import multiprocessing
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from support import cases
-from support.common import at_once, c_compiler
+from support.common import at_once, c_compiler, linux_only
 from support.host_memory import assert_flat, needs_heap_figures
 
 import flash_attn_rocm
 from flash_attn_rocm import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, kernel_calls
 from flash_attn_rocm.integrations import routing
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 SHARED = cases.Case("enough-for-threads", 128, 128, heads=2)
 BEFORE_THE_FORK = SHARED.inputs(torch.float32)[0]
 PATIENCE = 120  # Seconds, after which a worker has hung.

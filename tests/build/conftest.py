@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 
 import pytest
@@ -18,6 +19,17 @@ def pytest_runtest_setup(item):
 def llvm():
     pytest.importorskip("ziglang")
     return kernels.choose_amd_compiler(["gfx1100"]).llvm
+
+
+@pytest.fixture(scope="module")
+def windows(tmp_path_factory):
+    machine = wine.Windows(tmp_path_factory.mktemp("wine"))
+    try:
+        machine.start()
+        yield machine
+    finally:
+        machine.stop()
+        shutil.rmtree(machine.root)  # More than a gigabyte.
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from build_tools import ROOT
+from build_tools import ROOT, process
 from build_tools.from_package import manifest
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -39,6 +39,14 @@ def copy_source(destination):
         if (ROOT / name).exists():
             shutil.copy(ROOT / name, destination)
     return destination
+
+
+def release_for_the_cpu(folder, *options):
+    """Returns the folder with the release's files."""
+    command = [sys.executable, "-m", "build_tools.release", "--archs=cpu", *options]
+    outcome = process.run(command, timeout=600, cwd=copy_source(folder))
+    assert not outcome.failure, outcome.output
+    return folder / "dist"
 
 
 def write_program(path, source, windows_python=sys.executable if WINDOWS else None):

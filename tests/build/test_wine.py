@@ -2,8 +2,6 @@
 
 import json
 import re
-import shutil
-import sys
 import zipfile
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from fakes import (
     copy_source,
     linux_only,
     printing,
+    release_for_the_cpu,
     unoptimised,
     write_llvm,
     write_program,
@@ -23,24 +22,13 @@ from fakes import (
 from support.c_api_cases import DEFAULT_TILING_SOURCES
 from support.node_zips import unpack
 
-from build_tools import kernels, process, seal, windows_imports
+from build_tools import kernels, seal, windows_imports
 from build_tools.from_package import manifest
 
 pytestmark = [pytest.mark.wine, pytest.mark.install, linux_only]
 
 HERE = Path(__file__).parent
 SDK = "Program Files/AMD/ROCm"
-
-
-@pytest.fixture(scope="module")
-def windows(tmp_path_factory):
-    machine = wine.Windows(tmp_path_factory.mktemp("wine"))
-    try:
-        machine.start()
-        yield machine
-    finally:
-        machine.stop()
-        shutil.rmtree(machine.root)  # More than a gigabyte.
 
 
 @pytest.fixture(scope="module")
@@ -175,10 +163,7 @@ def test_sdk_compiler_serves_without_the_pinned_one(windows):
 
 @pytest.fixture(scope="module")
 def release(windows):
-    source = copy_source(windows.home / "cross")
-    outcome = process.run([sys.executable, "-m", "build_tools.release", "--archs=cpu"], timeout=600, cwd=source)
-    assert not outcome.failure, outcome.output
-    return source / "dist"
+    return release_for_the_cpu(windows.home / "cross")
 
 
 def test_wheel_cross_built_on_linux_runs(windows, release):

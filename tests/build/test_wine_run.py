@@ -1,14 +1,11 @@
 """The `run` command under Wine, in the portable Python, which ignores PYTHONPATH, and in an ordinary one."""
 
 import json
-import shutil
-import sys
 
 import pytest
-import wine
-from fakes import copy_source, linux_only
+from fakes import linux_only, release_for_the_cpu
 
-from build_tools import ROOT, process
+from build_tools import ROOT
 
 pytestmark = [pytest.mark.wine, pytest.mark.install, linux_only]
 
@@ -22,19 +19,10 @@ print(json.dumps([done.returncode, done.stdout.decode("latin-1").strip(), done.s
 
 
 @pytest.fixture(scope="module")
-def machine(tmp_path_factory):
-    machine = wine.Windows(tmp_path_factory.mktemp("wine"))
-    try:
-        machine.start()
-        source = copy_source(machine.home / "source")
-        command = [sys.executable, "-m", "build_tools.release", "--platform=win_amd64", "--archs=cpu"]
-        outcome = process.run(command, timeout=600, cwd=source)
-        assert not outcome.failure, outcome.output
-        machine.run(machine.python, "-m", "pip", "install", *source.glob("dist/*.whl"))
-        yield machine
-    finally:
-        machine.stop()
-        shutil.rmtree(machine.root)
+def machine(windows):
+    release = release_for_the_cpu(windows.home / "source", "--platform=win_amd64")
+    windows.run(windows.python, "-m", "pip", "install", *release.glob("*.whl"))
+    return windows
 
 
 def pth_files(machine):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.common import linux_only
 
 from build_tools import ROOT
 
@@ -20,7 +21,6 @@ PROGRAM = Path(__file__).with_name("attending_program.py")
 RUN = ("-m", "flash_attn_rocm", "run")
 ARGUMENTS = ["--help", "--version", "--", "-m", "--=x", "two words", '"it\'s" $HOME; `x`', "", "é\\"]
 NOTHING = "flash_attn_rocm: nothing was patched"
-linux_only = pytest.mark.skipif(sys.platform == "win32", reason="needs Linux")
 
 
 @pytest.fixture

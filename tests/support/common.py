@@ -16,6 +16,7 @@ IS_HOPPER = bool(torch.version.cuda) and torch.cuda.is_available() and torch.cud
 needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available(), reason='torch sees no GPU; where it does, run pytest -k "gpu or cuda or hopper"'
 )
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 

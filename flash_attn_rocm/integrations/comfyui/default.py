@@ -56,9 +56,8 @@ def _answer_yes(management: ModuleType) -> None:
 
 def _take_over_vaes(module: Any) -> None:
     is_fused = as_without_us(sys.modules["comfy.model_management"].pytorch_attention_enabled_vae)
-    _own_vae_attention.append(
-        functools.cache(module.vae_attention)
-    )  # It logs its choice, which is news once that runs.
+    # It logs its choice, which is news once that runs.
+    _own_vae_attention.append(functools.cache(module.vae_attention))
     module.vae_attention = lambda: attention.VaeAttention(_vae_fallback, is_fused)
 
 

@@ -70,9 +70,8 @@ class SwiGLUFunction(torch.autograd.Function):
 
 
 def swiglu(x: Tensor, y: Tensor) -> Tensor:
-    if (
-        torch.compiler.is_compiling()
-    ):  # A compiler chooses what to keep, and torch 2.11's loses the Function's gradient.
+    # A compiler chooses what to keep, and torch 2.11's loses the Function's gradient.
+    if torch.compiler.is_compiling():
         return swiglu_fwd(x, y)
     return SwiGLUFunction.apply(x, y)  # type: ignore[no-any-return, no-untyped-call]
 
