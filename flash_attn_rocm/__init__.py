@@ -25,6 +25,7 @@ __all__ = [  # noqa: F405
     "patch_sdpa",
     "register_transformers",
     "scaled_dot_product_attention",
+    "sparse_attn_func",
 ]
 
 if _typing.TYPE_CHECKING or not (_startup.is_command_line() or _startup.is_before_comfyuis_torch()):

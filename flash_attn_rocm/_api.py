@@ -12,6 +12,7 @@ from flash_attn_rocm._functions.attention import (
     flash_attn_varlen_qkvpacked_func,
 )
 from flash_attn_rocm._functions.kvcache import flash_attn_with_kvcache
+from flash_attn_rocm._functions.sparse import sparse_attn_func
 from flash_attn_rocm._passes.availability import is_available
 from flash_attn_rocm.integrations import torch_varlen
 from flash_attn_rocm.integrations.diffusers import patch_diffusers
@@ -34,6 +35,7 @@ __all__ = [
     "patch_sdpa",
     "register_transformers",
     "scaled_dot_product_attention",
+    "sparse_attn_func",
 ]
 
 torch_varlen.register()

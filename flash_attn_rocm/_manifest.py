@@ -16,6 +16,8 @@ MAX_PAGED_HEAD_SIZE = 256
 MAX_EXTENT = 2**29  # Bounds every count, so that a position plus a window fits in 32 bits.
 PAGE_SIZE_STEP = 16
 GPU_HEAD_SIZE_STEP = 8
+MASK_BLOCK = 64  # The queries, and the keys, of one element of a block mask.
+SPARSE_HEAD_SIZES = (64, 128)
 
 # ---- Features ----
 
@@ -27,6 +29,8 @@ FEATURES = {
     "any_scale": ("softmax_scale",),  # One that is not positive, or is extreme.
     "key_mask": ("attn_mask",),  # The same for all of a key head's rows.
     "row_mask": ("attn_mask",),
+    "block_mask": ("block_mask",),
+    "sparse": ("keep", "protected_queries", "protected_keys"),
     "softcap": ("softcap",),
     "alibi": ("alibi_slopes",),
     "dropout": ("dropout_p", "dropout_seed"),
@@ -52,12 +56,14 @@ _PLAIN = features("causal window varlen cache splits sinks")
 _KEY_MASK = _PLAIN | features("any_scale key_mask")
 _GENERAL = _KEY_MASK | features("row_mask softcap alibi dropout long_strides")
 _PAGED = _GENERAL | features("paged")
+_BLOCK_MASK = features("block_mask")
+_SPARSE = features("sparse key_mask")
 _CACHES = features("cache paged")
 
 # What is not a GPU kernel.
 PATHS = {
-    "cpu_forward": _PAGED,
-    "cpu_backward": _GENERAL & ~_CACHES,
+    "cpu_forward": _PAGED | _BLOCK_MASK | _SPARSE,
+    "cpu_backward": _GENERAL & ~_CACHES | _BLOCK_MASK,
     "cpu_append": _PAGED,
     "tuned": features("causal any_scale key_mask row_mask cache sinks"),  # They leave a call in its timed class.
     # Those to which an integration may hand a call.

@@ -34,6 +34,7 @@ static far_status read_backward(const far_device *device, const far_backward_arg
   FAR_TRY(check_device(device, error));
   FAR_TRY(far_read_struct(ours, sizeof *ours, theirs, FAR_SIZE_THROUGH(far_backward_args, splits), "args", error));
   FAR_TRY(far_read_problem(forward, ours->forward, device->gpu != NULL, error));
+  FAR_TRY(far_refuse_sparse_gradients(ours->forward, error));
   ours->forward = forward;
   FAR_TRY(far_check_range("for gradients, splits", ours->splits, 0, INT64_MAX, error));
   return far_validate_backward_sizes(forward, error);

@@ -27,8 +27,20 @@ static far_status run_on_cpu(const far_call *call, far_error *error) {
   return FAR_OK;
 }
 
-far_status far_run(far_device *device, const far_call *call, size_t *needed_bytes, far_error *error) {
-  if (!has_work(call)) return FAR_OK;
+/* The call itself, or where sparse attention would not pay on this device, an exact one that points to `room`. */
+static far_call as_it_pays(const far_device *device, const far_call *call, far_forward_args *room) {
+  const far_forward_args *args = call->forward;
+  if (args->keep == 0 || far_sparse_pays(args, far_cpu_grouping_cost(args))) return *call;
+  (void)device;
+  *room = *args;
+  room->keep = 0;
+  return (far_call){call->pass, room, call->backward, call->append};
+}
+
+far_status far_run(far_device *device, const far_call *asked, size_t *needed_bytes, far_error *error) {
+  if (!has_work(asked)) return FAR_OK;
+  far_forward_args exact;
+  const far_call paying = as_it_pays(device, asked, &exact), *call = &paying;
   if (!device->gpu) return run_on_cpu(call, error);
 
   const far_forward_args *args = call->forward;

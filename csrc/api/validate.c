@@ -5,6 +5,8 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/features.h"
+#include "base/sparse.h"
 
 #define INVALID(...) FAR_FAIL(error, FAR_INVALID_ARGUMENT, __VA_ARGS__)
 
@@ -76,7 +78,7 @@ static far_status check_sequences(const far_forward_args *args, far_error *error
   if (args->query_offsets && (args->key_starts || args->key_lengths || args->key_batches || args->appended_keys)) {
     return INVALID("query_offsets excludes key_starts, key_lengths, appended_keys and key_batches");
   }
-  if (args->mask.data &&
+  if ((args->mask.data || args->block_mask.data) &&
       (args->query_offsets || args->key_starts || args->key_lengths || args->key_batches || args->block_table)) {
     return INVALID("a mask excludes query_offsets, key_starts, key_lengths, key_batches and a block_table");
   }
@@ -110,6 +112,18 @@ static far_status check_options(const far_forward_args *args, far_error *error) 
   return far_check_range("threads", args->threads, 0, INT16_MAX, error);
 }
 
+static far_status check_sparse(const far_forward_args *args, far_error *error) {
+  if (!(args->keep >= 0 && args->keep <= 1)) return INVALID("keep is %g; it must be from 0 to 1", (double)args->keep);
+  if (args->keep == 0) return FAR_OK;
+  const far_mask *mask = &args->mask;
+  if (mask->data && (mask->dtype != FAR_BOOL || mask->head_stride != 0 || mask->query_stride != 0)) {
+    return INVALID("with keep, a mask must be boolean, and the same for all heads and queries");
+  }
+  const far_features others = far_needs(args) & ~(FAR_NEEDS_SPARSE | FAR_NEEDS_KEY_MASK | FAR_NEEDS_ANY_SCALE);
+  if (others) return far_refuse_features("any device", FAR_FORWARD_PASS, others | FAR_NEEDS_SPARSE, error);
+  return args->lse_remainder || args->out_remainder ? INVALID("keep is above 0, so there are no remainders") : FAR_OK;
+}
+
 static int64_t normalised_window(int64_t side, int64_t room) {
   return side < 0 || side >= room ? FAR_UNLIMITED_WINDOW : side;
 }
@@ -121,12 +135,12 @@ void far_drop_unused_strides(far_tensor *tensor, far_extents extents) {
   if (empty || extents.heads == 1) tensor->head_stride = 0;
 }
 
-static void drop_unused_mask_strides(far_forward_args *args) {
+static void drop_unused_mask_strides(far_mask *mask, const far_forward_args *args, int64_t element_tokens) {
   const bool empty = args->query_length == 0 || args->key_length == 0;
-  if (empty || args->batch == 1) args->mask.batch_stride = 0;
-  if (empty || args->query_heads == 1) args->mask.head_stride = 0;
-  if (empty || args->query_length == 1) args->mask.query_stride = 0;
-  if (empty || args->key_length == 1) args->mask.key_stride = 0;
+  if (empty || args->batch == 1) mask->batch_stride = 0;
+  if (empty || args->query_heads == 1) mask->head_stride = 0;
+  if (empty || args->query_length <= element_tokens) mask->query_stride = 0;
+  if (empty || args->key_length <= element_tokens) mask->key_stride = 0;
 }
 
 far_status far_read_problem(far_forward_args *args, const far_forward_args *theirs, bool in_chunks, far_error *error) {
@@ -146,11 +160,14 @@ far_status far_read_problem(far_forward_args *args, const far_forward_args *thei
   far_drop_unused_strides(&args->out, far_query_extents(args));
   far_drop_unused_strides(&args->k, far_key_extents(args));
   far_drop_unused_strides(&args->v, far_key_extents(args));
-  drop_unused_mask_strides(args);
+  drop_unused_mask_strides(&args->mask, args, 1);
+  drop_unused_mask_strides(&args->block_mask, args, FAR_MASK_BLOCK);
   if (args->batch == 1) args->alibi_batch_stride = 0;
   if (!args->key_batches && !args->block_table) args->cache_entries = 0;
   if (args->softcap > 0 && args->softcap < FLT_MIN) args->softcap = FLT_MIN; /* Kernels take its reciprocal. */
   if (args->threads == 0) args->threads = 1;
+  FAR_TRY(check_sparse(args, error));
+  if (args->keep != 0 && !far_can_be_sparse(args)) args->keep = 0;
   return FAR_OK;
 }
 
@@ -162,4 +179,9 @@ far_status far_validate_backward_sizes(const far_forward_args *args, far_error *
     return INVALID("k and v are a KV cache, which has no gradient");
   }
   return far_check_range("for gradients, the rows of k", far_rows(far_key_extents(args)), 0, 2 * FAR_MAX_EXTENT, error);
+}
+
+far_status far_refuse_sparse_gradients(const far_forward_args *theirs, far_error *error) {
+  const bool is_sparse = theirs->struct_size >= FAR_SIZE_THROUGH(far_forward_args, keep) && theirs->keep != 0;
+  return is_sparse ? INVALID("keep is %g; sparse attention has no gradients", (double)theirs->keep) : FAR_OK;
 }

@@ -79,20 +79,30 @@ static far_status check_word_arrays(const far_forward_args *args, far_error *err
   return FAR_OK;
 }
 
-static far_status check_mask(const far_forward_args *args, far_error *error) {
-  const far_mask *mask = &args->mask;
+/* Each of its elements stands for `tokens` queries and as many keys. */
+static far_status check_mask_view(const char *name, const far_mask *mask, const far_forward_args *args, int64_t tokens,
+                                  far_error *error) {
   if (!mask->data) return FAR_OK;
-  if (mask->dtype != FAR_BOOL && mask->dtype != FAR_FLOAT32 && mask->dtype != args->dtype) {
-    return INVALID("mask.dtype is %d; it must be FAR_BOOL, FAR_FLOAT32 or the dtype of q", (int)mask->dtype);
-  }
   const axis axes[] = {
       {"batch", args->batch, mask->batch_stride, 0},
       {"head", args->query_heads, mask->head_stride, 0},
-      {"query", args->query_length, mask->query_stride, 0},
-      {"key", args->key_length, mask->key_stride, 0},
+      {"query", (args->query_length + tokens - 1) / tokens, mask->query_stride, 0},
+      {"key", (args->key_length + tokens - 1) / tokens, mask->key_stride, 0},
       {0},
   };
-  return check_view("mask", mask->data, axes, far_dtype_bytes(mask->dtype), far_dtype_bytes(mask->dtype), error);
+  return check_view(name, mask->data, axes, far_dtype_bytes(mask->dtype), far_dtype_bytes(mask->dtype), error);
+}
+
+static far_status check_masks(const far_forward_args *args, far_error *error) {
+  const far_mask *mask = &args->mask, *blocks = &args->block_mask;
+  if (mask->data && mask->dtype != FAR_BOOL && mask->dtype != FAR_FLOAT32 && mask->dtype != args->dtype) {
+    return INVALID("mask.dtype is %d; it must be FAR_BOOL, FAR_FLOAT32 or the dtype of q", (int)mask->dtype);
+  }
+  if (blocks->data && blocks->dtype != FAR_BOOL) {
+    return INVALID("block_mask.dtype is %d; it must be FAR_BOOL", (int)blocks->dtype);
+  }
+  FAR_TRY(check_mask_view("mask", mask, args, 1, error));
+  return check_mask_view("block_mask", blocks, args, FAR_MASK_BLOCK, error);
 }
 
 far_status far_validate_forward(const far_forward_args *args, bool in_chunks, far_error *error) {
@@ -105,7 +115,7 @@ far_status far_validate_forward(const far_forward_args *args, bool in_chunks, fa
       {0},
   };
   FAR_TRY(check_tensors(uses, args->dtype, in_chunks, error));
-  FAR_TRY(check_mask(args, error));
+  FAR_TRY(check_masks(args, error));
   FAR_TRY(check_word_arrays(args, error));
   FAR_TRY(check_aligned("workspace", args->workspace, CHUNK_BYTES, error));
   FAR_TRY(check_aligned("dropout_seed", args->dropout_seed, sizeof(uint64_t), error));

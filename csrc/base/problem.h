@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "abi/blocks.h"
 #include "flash_attn_rocm.h"
 #include "manifest.h"
 

@@ -2,7 +2,7 @@
 #ifndef FAR_CPU_CPU_H
 #define FAR_CPU_CPU_H
 
-#include "flash_attn_rocm.h"
+#include "base/sparse.h"
 
 /* Arguments are validated and normalised (see api/validate.h), except for the values in the arrays of lengths, offsets
  * and indices, which these functions check before they write anything. parallel_for may be NULL. On success `kernel`
@@ -13,6 +13,11 @@ far_status far_cpu_forward(const far_forward_args *args, const char **kernel, fa
 
 /* There is at least one query or one key. */
 far_status far_cpu_backward(const far_backward_args *args, const char **kernel, far_error *error);
+
+static inline far_grouping_cost far_cpu_grouping_cost(const far_forward_args *args) {
+  (void)args;
+  return (far_grouping_cost){.per_token = 300};
+}
 
 far_status far_cpu_append(const far_append_args *args, const char **kernel, far_error *error);
 

@@ -1,4 +1,4 @@
-/* The C API of flash_attn_rocm: exact attention on raw pointers.
+/* The C API of flash_attn_rocm: attention on raw pointers.
  *
  * The library allocates no device memory and never waits for a GPU. Every function is thread-safe.
  * Structs that begin with `struct_size` only ever grow at the end, and a new field's zero keeps the old behaviour. */
@@ -174,6 +174,20 @@ typedef struct far_forward_args {
   /* NULL, or [query_heads]: one more logit in each row's softmax, which has no value and is neither scaled, capped nor
    * dropped. It counts in lse, also for a query that sees no key. -inf is none. */
   const float *sinks;
+
+  /* A FAR_BOOL mask of [batch, query_heads, query_length / 64, key_length / 64], both rounded up. Where it is zero,
+   * those 64 queries do not see those 64 keys. Like `mask`, it excludes lengths of each entry's own. */
+  far_mask block_mask;
+
+  /* 0 for exact attention. Up to 1 asks for sparse attention, an approximation: each query attends exactly to this
+   * share of the keys, and to summaries of the others. It has no gradients, and no other option than a FAR_BOOL mask
+   * that varies only with the batch entry and the key. A call that would gain nothing stays exact. */
+  float keep;
+  const uint8_t *protected_queries; /* NULL, or [query_length]: non-zero for a query that attends to all keys. */
+  const uint8_t *protected_keys;    /* NULL, or [key_length]: non-zero for a key to which all queries attend. */
+
+  /* Non-zero surveys a mask, and groups tokens for `keep`, even in a call too small to gain. That is for checks. */
+  int64_t always_prepares;
 } far_forward_args;
 
 enum { FAR_SHARED_LOOP = -1, FAR_TILINGS = 3 };
@@ -181,7 +195,8 @@ enum { FAR_SHARED_LOOP = -1, FAR_TILINGS = 3 };
 #define FAR_FORWARD_ARGS_INIT {.struct_size = sizeof(far_forward_args), .window_left = -1, .window_right = -1}
 
 /* The workspace that far_forward needs. It depends on the sizes, the dtype, the window, `splits`, `tiling` and on
- * whether query_offsets and block_table are NULL. */
+ * whether query_offsets and block_table are NULL; and with a block_mask or `keep`, on all options. A mask may add to
+ * it, but runs without that too, and then skips no tiles. */
 FAR_API far_status far_forward_workspace(const far_device *device, const far_forward_args *args, size_t *bytes,
                                          far_error *error);
 

@@ -10,7 +10,8 @@
 #define OPTIONS(X)                                                                                              \
   X(softmax_scale) X(causal) X(window_size) X(softcap) X(alibi_slopes) X(attn_mask) X(dropout_p) X(sinks)       \
   X(dropout_seed) X(query_offsets) X(key_offsets) X(most_queries) X(most_keys) X(key_starts) X(key_lengths)     \
-  X(key_batches) X(block_table) X(appended_keys) X(splits) X(top_left) X(axes) X(heads) X(out_axes) X(out_order)
+  X(key_batches) X(block_table) X(appended_keys) X(splits) X(top_left) X(axes) X(heads) X(out_axes) X(out_order) \
+  X(block_mask) X(keep) X(protected_queries) X(protected_keys) X(always_prepares)
 /* clang-format on */
 
 enum { MOST_OPTIONS = 64 };
@@ -276,21 +277,41 @@ static far_status read_sinks(far_reader *reader, option given, far_forward_args 
   return FAR_EXPECT(reader, given.name, &view, FAR_FLOAT32, 1, args->query_heads);
 }
 
-static far_status read_mask(far_request *request, option given) {
+/* Each of its elements stands for `tokens` queries and as many keys. */
+static far_status read_mask(far_request *request, option given, int64_t tokens, far_mask *mask, int *rank) {
   if (!given.value) return FAR_OK;
   far_reader *reader = &request->reader;
-  far_forward_args *args = &request->args;
+  const far_forward_args *args = &request->args;
   far_view view;
   FAR_TRY(far_read_view(reader, given.name, given.value, false, &view));
-  const int64_t full[] = {args->batch, args->query_heads, args->query_length, args->key_length};
+  const int64_t full[] = {args->batch, args->query_heads, (args->query_length + tokens - 1) / tokens,
+                          (args->key_length + tokens - 1) / tokens};
   int64_t strides[4] = {0};
   for (int own = 0, axis = 4 - view.rank; axis < 4; own++, axis++) {
     if (view.sizes[own] != 1 && view.sizes[own] != full[axis]) return far_misfit(reader, given.name);
     if (view.sizes[own] != 1) strides[axis] = view.strides[own];
   }
-  args->mask = (far_mask){view.data, strides[0], strides[1], strides[2], strides[3], view.dtype};
-  request->mask_rank = view.rank;
+  *mask = (far_mask){view.data, strides[0], strides[1], strides[2], strides[3], view.dtype};
+  if (rank) *rank = view.rank;
   return FAR_OK;
+}
+
+static far_status read_marks(far_reader *reader, option given, int64_t length, const uint8_t **marks) {
+  const void *data = NULL;
+  if (given.value) FAR_TRY(read_vector(reader, given, FAR_BOOL, length, &data));
+  *marks = data;
+  return FAR_OK;
+}
+
+static far_status read_sparse(far_request *request, PyObject **unread) {
+  far_reader *reader = &request->reader;
+  far_forward_args *args = &request->args;
+  FAR_TRY(read_float(reader, TAKE(keep), &args->keep));
+  if (args->keep != 0 && (request->is_backward || reader->flags & FAR_FOR_GRADIENTS)) {
+    return FAR_REFUSE("sparse attention has no gradients");
+  }
+  FAR_TRY(read_marks(reader, TAKE(protected_queries), args->query_length, &args->protected_queries));
+  return read_marks(reader, TAKE(protected_keys), args->key_length, &args->protected_keys);
 }
 
 static far_status read_dropout(far_reader *reader, PyObject **unread, far_forward_args *args) {
@@ -338,7 +359,10 @@ far_status far_read_request(far_request *request, PyObject *k, PyObject *v, PyOb
   FAR_TRY(read_cache(request, unread, table));
   FAR_TRY(read_slopes(reader, TAKE(alibi_slopes), args));
   FAR_TRY(read_sinks(reader, TAKE(sinks), args));
-  FAR_TRY(read_mask(request, TAKE(attn_mask)));
+  FAR_TRY(read_mask(request, TAKE(attn_mask), 1, &args->mask, &request->mask_rank));
+  FAR_TRY(read_mask(request, TAKE(block_mask), FAR_MASK_BLOCK, &args->block_mask, NULL));
+  FAR_TRY(read_sparse(request, unread));
+  FAR_TRY(read_integer(reader, TAKE(always_prepares), 0, 1, &args->always_prepares));
   FAR_TRY(read_dropout(reader, unread, args));
   FAR_TRY(align_causal_mask(reader, TAKE(top_left), args, !request->is_backward));
 

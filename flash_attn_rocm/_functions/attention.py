@@ -26,6 +26,7 @@ def flash_attn_func(
     *,
     attn_mask: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    block_mask: torch.Tensor | None = None,
 ) -> Any:
     """Compute exact attention, softmax(q @ k.T * softmax_scale) @ v, in linear memory.
 
@@ -47,6 +48,8 @@ def flash_attn_func(
         attn_mask: Broadcasts to [batch, heads, query_length, key_length]. Booleans keep a key where True; q's dtype
             or fp32 is added to the scores last, in fp32.
         sinks: fp32, [heads]. One more logit in each row's softmax, with no value. It gets a gradient.
+        block_mask: Booleans that broadcast to [batch, heads, ceil(query_length / 64), ceil(key_length / 64)]. Where
+            one is False, those 64 queries do not see those 64 keys. flash_attn_rocm.block_masks makes some.
 
     Returns:
         The contiguous output, [batch, query_length, heads, value_head_size]. With return_attn_probs,
@@ -54,7 +57,17 @@ def flash_attn_func(
         and +inf for a query that sees no key; S_dmask is empty without dropout, and otherwise
         [batch, heads, query_length, key_length] with both lengths rounded up to 128, negative where a key was dropped.
     """
-    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, attn_mask, dropout_p, sinks=sinks)
+    options = Options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        attn_mask,
+        dropout_p,
+        sinks=sinks,
+        block_mask=block_mask,
+    )
     return attend(q, k, v, options, return_attn_probs)
 
 

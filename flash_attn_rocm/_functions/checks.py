@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from flash_attn_rocm._manifest import (
+    MASK_BLOCK,
     MAX_BACKWARD_HEAD_SIZE,
     MAX_EXTENT,
     MAX_HEAD_SIZE,
@@ -228,6 +229,17 @@ def check_attn_mask(mask: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> Non
         )
 
 
+def check_block_mask(mask: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> None:
+    check_constant("block_mask", mask, q, torch.bool)
+    batch, queries, heads, _ = q.shape
+    full = (batch, heads, (queries + MASK_BLOCK - 1) // MASK_BLOCK, (k.shape[1] + MASK_BLOCK - 1) // MASK_BLOCK)
+    if not may_broadcast(mask.shape, full):
+        raise ValueError(
+            f"block_mask has shape {tuple(mask.shape)}; it must broadcast to "
+            f"[batch, heads, ceil(queries / {MASK_BLOCK}), ceil(keys / {MASK_BLOCK})], {full}"
+        )
+
+
 def finite_float(name: str, value: Any, least: float = -_FLOAT32_MAX, most: float = _FLOAT32_MAX) -> float:
     """Return any real number, numpy's and a one-element tensor included, as a float that fp32 can hold."""
     if not isinstance(value, (float, int)):
@@ -281,6 +293,8 @@ def checked_options(q: torch.Tensor, k: torch.Tensor, batch: int, options: Optio
         check_sinks(options.sinks, q)
     if options.attn_mask is not None:
         check_attn_mask(options.attn_mask, q, k)
+    if options.block_mask is not None:
+        check_block_mask(options.block_mask, q, k)
     cap, scale = finite_float("softcap", options.softcap, 0.0), options.softmax_scale
     if scale is not None:
         scale = finite_float("softmax_scale", scale)

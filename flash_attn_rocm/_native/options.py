@@ -41,6 +41,12 @@ class Options(NamedTuple):
     appended_keys: int = 0
     splits: int = 0
 
+    block_mask: torch.Tensor | None = None
+    keep: float = 0.0
+    protected_queries: torch.Tensor | None = None  # Booleans, one for each token.
+    protected_keys: torch.Tensor | None = None
+    always_prepares: int = 0  # It needs no feature, since any path may ignore it.
+
     # How the caller's tensors are to be read. These need no feature: the marshaller or passes.py resolves them.
     top_left: bool = False  # The alignment of `causal`, for a dense batch. See top_left.py.
     axes: int = TOKENS_FIRST
@@ -61,7 +67,7 @@ class NewTokens(NamedTuple):
 
 NAMES = Options._fields
 DEFAULTS = Options()
-_RESOLVED = ("top_left", "axes", "heads", "out_axes", "out_order")
+_RESOLVED = ("always_prepares", "top_left", "axes", "heads", "out_axes", "out_order")
 _UNDECLARED = 1 << len(manifest.FEATURES)  # No path supports it.
 
 

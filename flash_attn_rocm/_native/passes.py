@@ -54,7 +54,7 @@ def _has_no_heads(q: torch.Tensor, options: Options) -> bool:
 def _for_copies(q: torch.Tensor, options: Options) -> Options:
     """Return the options for tensors that are TOKENS_FIRST and may be padded, with tensors that kernels can read."""
     arrays = {
-        name: value.resolve_neg() if name == "attn_mask" or value.ndim == 0 else layout.with_dense_channels(value)
+        name: value.resolve_neg() if name.endswith("mask") or value.ndim == 0 else layout.with_dense_channels(value)
         for name, value in options._asdict().items()
         if isinstance(value, torch.Tensor)
     }

@@ -39,9 +39,9 @@ def attend(
         if is_grad_enabled():
             flags |= RECORDING
             if not flags & SPARE_ENTRIES and autograd.plain_tensors_require_gradients(q, k, v, options):
-                mask = options.attn_mask
-                if mask is not None and (type(mask) is not torch.Tensor or mask.is_inference()):  # It cannot be saved.
-                    return None
+                for mask in (options.attn_mask, options.block_mask):
+                    if mask is not None and (type(mask) is not torch.Tensor or mask.is_inference()):
+                        return None  # It cannot be saved.
                 return _record(q, k, v, options.sinks, options, choose, flags | UNCHECKED | FOR_GRADIENTS)  # type: ignore[no-any-return]
         if flags & STACKED:
             q, k, v = ops.unstack(q, k, v)

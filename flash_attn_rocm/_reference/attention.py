@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from flash_attn_rocm._manifest import MASK_BLOCK
+
 Results = tuple[torch.Tensor, torch.Tensor]  # [batch, queries, heads, channels] and the LSE, [batch, heads, queries].
 
 SCORES_PER_CHUNK = 2**24
@@ -23,6 +25,7 @@ def attention(
     dropout_p: float = 0.0,
     *,
     sinks: torch.Tensor | None = None,
+    block_mask: torch.Tensor | None = None,
     dropout_seed: torch.Tensor | None = None,
     dropout_mask: torch.Tensor | None = None,
     queries: torch.Tensor | None = None,
@@ -63,6 +66,9 @@ def attention(
         visible = (offsets >= -left) & (offsets <= (0 if causal else right))
         if attn_mask is not None:
             scores, visible = _masked(scores, visible, attn_mask.expand(batch, heads, length, keys)[:, :, tokens])
+        if block_mask is not None:
+            blocks = block_mask.expand(batch, heads, -(-length // MASK_BLOCK), -(-keys // MASK_BLOCK))
+            visible = visible & blocks[:, :, tokens // MASK_BLOCK].repeat_interleave(MASK_BLOCK, 3)[..., :keys]
         empty = ~visible.any(-1)
         scores = scores.masked_fill(~visible, -math.inf)
         if sinks is not None:

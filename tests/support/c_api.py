@@ -6,6 +6,7 @@ from ctypes import byref, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_
 
 import torch
 
+from flash_attn_rocm._manifest import MASK_BLOCK
 from flash_attn_rocm._native.extension import native
 from flash_attn_rocm._native.layout import in_aligned_chunks
 
@@ -68,6 +69,10 @@ class ForwardArgs(ctypes.Structure):
         ("out_remainder", c_void_p),
         ("block_table_columns", c_int64),
         ("sinks", c_void_p),
+        ("block_mask", Mask),
+        ("keep", c_float),
+        ("protected_queries protected_keys", c_void_p),
+        ("always_prepares", c_int64),
     )
 
 
@@ -121,6 +126,8 @@ ARRAYS = {
     "cache_seqlens": "key_lengths",
     "cache_batch_idx": "key_batches",
     "block_table": "block_table",
+    "protected_queries": "protected_queries",
+    "protected_keys": "protected_keys",
 }
 
 
@@ -153,7 +160,7 @@ def forward_args(q, k, v, out, lse, /, address, **options):
     args.dtype, args.value_head_size = DTYPES[q.dtype], v.shape[3]
     args.window_left, args.window_right = options["window_size"]
     args.splits, args.tiling = options.get("num_splits", 0), options.get("tiling", 0)
-    for name in ("softmax_scale", "causal", "softcap", "dropout_p", "appended_keys"):
+    for name in ("softmax_scale", "causal", "softcap", "dropout_p", "appended_keys", "keep", "always_prepares"):
         setattr(args, name, options.get(name) or 0)
     args.q, args.k, args.v, args.out = (describe_tensor(x, address) for x in (q, k, v, out))
     args.lse = None if lse is None else address(lse)
@@ -163,10 +170,10 @@ def forward_args(q, k, v, out, lse, /, address, **options):
     _describe_sequences(args, k, options)
     if (slopes := options.get("alibi_slopes")) is not None:
         args.alibi_slopes, args.alibi_batch_stride = address(slopes), slopes.expand(args.batch, heads).stride(0)
-    if (mask := options.get("attn_mask")) is not None:
-        args.mask = Mask(
-            address(mask), *mask.expand(batch, heads, query_length, k.shape[1]).stride(), DTYPES[mask.dtype]
-        )
+    for name, field, tokens in (("attn_mask", "mask", 1), ("block_mask", "block_mask", MASK_BLOCK)):
+        if (mask := options.get(name)) is not None:
+            strides = mask.expand(batch, heads, -(-query_length // tokens), -(-k.shape[1] // tokens)).stride()
+            setattr(args, field, Mask(address(mask), *strides, DTYPES[mask.dtype]))
     return args
 
 
