@@ -50,7 +50,7 @@ class Kernel:
     def share(self) -> float:
         """The products' cycles over those plus the other vector ALU instructions; the two never overlap on RDNA."""
         cycles = self.hot_loop["matrix"] * MATRIX_CYCLES.get(family_of(self.target) or "", 0) + self.hot_loop["dot"]
-        return cycles / (cycles + self.hot_loop["valu"])
+        return cycles and cycles / (cycles + self.hot_loop["valu"])
 
 
 def _kind(instruction: str, runs: int) -> str:

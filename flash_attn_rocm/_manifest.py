@@ -4,6 +4,7 @@ The build loads this file by its path, so it imports only the standard library. 
 """
 
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
 # ---- Limits ----
@@ -81,7 +82,7 @@ class Entry(NamedTuple):
     name: str
     supports: int
     requires: int = 0
-    largest_head_size: int = MAX_HEAD_SIZE
+    head_sizes: Container[int] = range(MAX_HEAD_SIZE + 1)  # Those of its source's that have it.
 
 
 class Source(NamedTuple):
@@ -98,7 +99,7 @@ class Source(NamedTuple):
         return f"{self.stem}_t{self.tiling}" if self.tiling else self.stem
 
     def entries_at(self, head_size: int) -> list[Entry]:
-        return [entry for entry in self.entries if head_size <= entry.largest_head_size]
+        return [entry for entry in self.entries if head_size in entry.head_sizes]
 
     def alternative(self, tiling: int, head_sizes: tuple[int, ...], entries: str) -> "Source":
         """The hot kernels in other tiles, at the head sizes that most models have. There are none in fp32."""
@@ -107,24 +108,38 @@ class Source(NamedTuple):
 
 
 _MATRIX_SIZES = (32, 48, 64, 80, 96, 128, 160, 192, 256)
-_MERGE = Entry("merge", _PAGED)
+_MERGE = Entry("merge", _PAGED | _BLOCK_MASK)
+_BLOCKS = Entry("blocks", _PLAIN | _BLOCK_MASK, _BLOCK_MASK, SPARSE_HEAD_SIZES)  # Its tile is a row of the block mask.
 _WITH_EVERY_OPTION = (
-    Entry("general", _GENERAL),
+    _BLOCKS,
+    Entry("general", _GENERAL | _BLOCK_MASK),
     Entry("decode", _GENERAL),  # For a few rows against many keys.
-    Entry("paged", _PAGED, features("paged"), MAX_PAGED_HEAD_SIZE),
-    Entry("paged_decode", _PAGED, features("paged"), MAX_PAGED_HEAD_SIZE),
+    Entry("paged", _PAGED, features("paged"), range(MAX_PAGED_HEAD_SIZE + 1)),
+    Entry("paged_decode", _PAGED, features("paged"), range(MAX_PAGED_HEAD_SIZE + 1)),
     _MERGE,
 )
-_GRADIENTS = tuple(Entry(name, _GENERAL & ~_CACHES) for name in ("deltas", "queries_general", "keys_general", "merge"))
+_GRADIENTS = tuple(
+    Entry(name, _GENERAL & ~_CACHES | _BLOCK_MASK) for name in ("deltas", "queries_general", "keys_general", "merge")
+)
 
 _FORWARD = Source(
     "forward",
     "matrix/forward.hip",
     _MATRIX_SIZES,
-    (Entry("plain", _PLAIN), Entry("key_mask", _KEY_MASK, features("key_mask")), *_WITH_EVERY_OPTION),
+    (
+        Entry("plain", _PLAIN),
+        Entry("key_mask", _KEY_MASK, features("key_mask")),
+        Entry(
+            "masked", features("causal window splits sinks any_scale key_mask row_mask block_mask"), 0, range(128 + 1)
+        ),
+        *_WITH_EVERY_OPTION,
+    ),
 )
 _WIDE = Source(
-    "wide", "matrix/wide.hip", (384, 512, 640, 1024), (Entry("plain", _PLAIN), Entry("general", _GENERAL), _MERGE)
+    "wide",
+    "matrix/wide.hip",
+    (384, 512, 640, 1024),
+    (Entry("plain", _PLAIN), Entry("general", _GENERAL | _BLOCK_MASK), _MERGE),
 )
 _BACKWARD = Source(
     "backward",
@@ -132,15 +147,26 @@ _BACKWARD = Source(
     _MATRIX_SIZES,
     (Entry("queries_plain", _PLAIN & ~_CACHES), Entry("keys_plain", _PLAIN & ~_CACHES), *_GRADIENTS),
 )
+_SPARSE_STAGES = tuple(
+    Entry(name, _SPARSE, features("sparse"))
+    for name in ("begin", "landmarks", "project", "large_split", "split", "gather", "route", "attend")
+)
 _MATRIX = (
-    *(_FORWARD, _WIDE, _BACKWARD),
+    *(_FORWARD, _WIDE, _BACKWARD, Source("sparse", "matrix/sparse.hip", SPARSE_HEAD_SIZES, _SPARSE_STAGES)),
     *(_FORWARD.alternative(tiling, (48, 64, 128), "plain key_mask decode merge") for tiling in (1, 2)),
     _BACKWARD.alternative(1, (64, 128), "deltas queries_plain keys_plain merge"),
 )
 _VECTOR = Source("vector", "vector/forward.hip", (40, 64, 80, 128, 160, 256, 384, 512, 640, 1024), _WITH_EVERY_OPTION)
 _VECTOR_BACKWARD = Source("vector_backward", "vector/backward.hip", (64, 128, 256), _GRADIENTS)
+_VECTOR_SPARSE = Source("vector_sparse", "vector/sparse.hip", SPARSE_HEAD_SIZES, _SPARSE_STAGES)
 _VECTOR_ALTERNATIVES = tuple(_VECTOR.alternative(tiling, (40, 64, 128), "general merge") for tiling in (1, 2))
 _APPEND = Source("append", "prepare/append.hip", (MAX_HEAD_SIZE,), (Entry("general", _PAGED),))
+_SURVEY = Source(
+    "survey",
+    "prepare/survey.hip",
+    (MAX_HEAD_SIZE,),
+    tuple(Entry(name, _GENERAL | _BLOCK_MASK) for name in ("cells", "reaches", "visits")),
+)
 
 # Hopper's own loops are frozen, so they name their features one by one and decline every new one.
 _HOPPER_FORWARD = features("causal window varlen cache splits key_mask long_strides")
@@ -153,7 +179,7 @@ _HOPPER = (
         _MATRIX_SIZES,
         (
             *(Entry(name, _HOPPER_FORWARD) for name in ("rows64", "rows128", "reset", "merge")),
-            Entry("rows192", _HOPPER_FORWARD, largest_head_size=96),  # Above it, three consumers lack registers.
+            Entry("rows192", _HOPPER_FORWARD, head_sizes=range(96 + 1)),  # Above it, three consumers lack registers.
         ),
     ),
     Source(
@@ -189,13 +215,13 @@ class Family(NamedTuple):
 
 
 _WITHOUT_MATRIX_UNIT = {
-    **dict.fromkeys((_VECTOR, _VECTOR_BACKWARD, _APPEND), DTYPES),
+    **dict.fromkeys((_VECTOR, _VECTOR_BACKWARD, _VECTOR_SPARSE, _APPEND, _SURVEY), DTYPES),
     **dict.fromkeys(_VECTOR_ALTERNATIVES, HALF_DTYPES),
 }
 _WITH_MATRIX_UNIT = {
     **dict.fromkeys(_MATRIX, HALF_DTYPES),
-    **dict.fromkeys((_VECTOR, _VECTOR_BACKWARD), ("fp32",)),
-    _APPEND: DTYPES,
+    **dict.fromkeys((_VECTOR, _VECTOR_BACKWARD, _VECTOR_SPARSE), ("fp32",)),
+    **dict.fromkeys((_APPEND, _SURVEY), DTYPES),
 }
 
 

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "cpu/cpu.h"
+#include "plan/sparse.h"
 #include "runtime/launch.h"
 
 static bool has_work(const far_call *call) {
@@ -30,17 +31,19 @@ static far_status run_on_cpu(const far_call *call, far_error *error) {
 /* The call itself, or where sparse attention would not pay on this device, an exact one that points to `room`. */
 static far_call as_it_pays(const far_device *device, const far_call *call, far_forward_args *room) {
   const far_forward_args *args = call->forward;
-  if (args->keep == 0 || far_sparse_pays(args, far_cpu_grouping_cost(args))) return *call;
-  (void)device;
+  if (args->keep == 0) return *call;
+  if (device->gpu ? far_sparse_pays_on(&device->facts, args) : far_sparse_pays(args, far_cpu_grouping_cost(args))) {
+    return *call;
+  }
   *room = *args;
   room->keep = 0;
-  return (far_call){call->pass, room, call->backward, call->append};
+  return (far_call){call->pass, .forward = room};
 }
 
 far_status far_run(far_device *device, const far_call *asked, size_t *needed_bytes, far_error *error) {
   if (!has_work(asked)) return FAR_OK;
   far_forward_args exact;
-  const far_call paying = as_it_pays(device, asked, &exact), *call = &paying;
+  far_call paying = as_it_pays(device, asked, &exact), *call = &paying;
   if (!device->gpu) return run_on_cpu(call, error);
 
   const far_forward_args *args = call->forward;
@@ -49,6 +52,10 @@ far_status far_run(far_device *device, const far_call *asked, size_t *needed_byt
     return far_refuse_features(device->target, call->pass, far_needs(args), error);
   }
   const size_t given = args->workspace ? args->workspace_bytes : 0;
+  if (given < plan.workspace_bytes && !needed_bytes) {
+    call->is_frugal = true;
+    (void)far_plan_call(&device->facts, call, &plan);
+  }
   if (given >= plan.workspace_bytes) return far_launch_plan(device, &plan, args, error);
   if (!needed_bytes) {
     return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "workspace has %llu bytes; this call needs %llu",
@@ -60,6 +67,8 @@ far_status far_run(far_device *device, const far_call *asked, size_t *needed_byt
 
 far_status far_tell_workspace(const far_device *device, const far_call *call, size_t *bytes, far_error *error) {
   if (!bytes) return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "bytes is NULL");
-  *bytes = device->gpu && has_work(call) ? far_most_workspace(&device->facts, call) : 0;
+  far_forward_args exact;
+  const far_call paying = as_it_pays(device, call, &exact);
+  *bytes = device->gpu && has_work(call) ? far_most_workspace(&device->facts, &paying) : 0;
   return FAR_OK;
 }

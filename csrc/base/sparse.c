@@ -8,7 +8,8 @@ bool far_can_be_sparse(const far_forward_args *args) {
   for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) has_kernels |= args->head_size == sizes[i];
   return has_kernels && args->value_head_size == args->head_size && !(far_needs(args) & FAR_NEEDS_ANY_SCALE) &&
          args->key_length >= (args->always_prepares ? 1 : FAR_FEWEST_SPARSE_KEYS) &&
-         args->key_length <= FAR_MOST_SPARSE_TOKENS && args->query_length * far_group(args) <= FAR_MOST_SPARSE_TOKENS;
+         args->key_length <= FAR_MOST_SPARSE_TOKENS && args->query_length * far_group(args) <= FAR_MOST_SPARSE_TOKENS &&
+         far_rows(far_key_extents(args)) <= 2 * FAR_MAX_EXTENT;
 }
 
 /* An approximation must save a tenth to be worth its error. */

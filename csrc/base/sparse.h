@@ -4,10 +4,7 @@
 
 #include "base/problem.h"
 
-enum {
-  FAR_FEWEST_SPARSE_KEYS = 4096,    /* With fewer, the clusters are too coarse. */
-  FAR_MOST_SPARSE_TOKENS = 1 << 22, /* Of one key head: its keys, and its rows. */
-};
+enum { FAR_FEWEST_SPARSE_KEYS = 4096 }; /* With fewer, the clusters are too coarse. */
 
 /* Whatever the device. */
 bool far_can_be_sparse(const far_forward_args *args);

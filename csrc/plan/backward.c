@@ -2,26 +2,21 @@
 #include "plan/backward.h"
 
 #include "plan/kernel_args.h"
+#include "plan/survey.h"
 #include "plan/variants.h"
-
-#define SWAP(type, a, b) \
-  do {                   \
-    type was_a = (a);    \
-    (a) = (b);           \
-    (b) = was_a;         \
-  } while (0)
 
 far_forward_args far_dkdv_problem(const far_backward_args *args) {
   far_forward_args problem = *args->forward;
   problem.query_heads = problem.key_heads;
   problem.v = args->out_gradient;
   problem.splits = args->splits;
-  SWAP(far_tensor, problem.q, problem.k);
-  SWAP(int64_t, problem.query_length, problem.key_length);
-  SWAP(int64_t, problem.total_queries, problem.total_keys);
-  SWAP(const int32_t *, problem.query_offsets, problem.key_offsets);
-  SWAP(int64_t, problem.window_left, problem.window_right);
-  SWAP(int64_t, problem.mask.query_stride, problem.mask.key_stride);
+  FAR_SWAP(far_tensor, problem.q, problem.k);
+  FAR_SWAP(int64_t, problem.query_length, problem.key_length);
+  FAR_SWAP(int64_t, problem.total_queries, problem.total_keys);
+  FAR_SWAP(const int32_t *, problem.query_offsets, problem.key_offsets);
+  FAR_SWAP(int64_t, problem.window_left, problem.window_right);
+  FAR_SWAP(int64_t, problem.mask.query_stride, problem.mask.key_stride);
+  FAR_SWAP(int64_t, problem.block_mask.query_stride, problem.block_mask.key_stride);
   return problem;
 }
 
@@ -165,7 +160,7 @@ static bool plan_backward(const far_gpu_facts *gpu, const far_call *call, far_pl
   far_forward_args keys = far_dkdv_problem(args);
   keys.v = gradient_for_loops(gpu->family, args);
   const far_variant variant = choose_variant(gpu->family, forward, &keys);
-  far_backward_kernel_args dq = far_add_deltas(plan, gpu->family, &variant, args), dk = dq;
+  far_backward_kernel_args dq = describe_shared(gpu->family, args), dk = dq;
   dq.dp_operand = far_describe_tensor(&keys.v, forward->dtype);
   dq.gradients[0] = far_describe_tensor(&args->q_gradient, forward->dtype);
   dk.dp_operand = far_describe_tensor(&forward->v, forward->dtype);
@@ -180,7 +175,14 @@ static bool plan_backward(const far_gpu_facts *gpu, const far_call *call, far_pl
   const far_grid dq_grid = plan_loop(&dq_loop, forward, &dq), dk_grid = plan_loop(&dk_loop, &keys, &dk);
   const bool is_split = dk.problem.splits > 1;
   if (is_split) dk.problem.partial_out = in_workspace(forward, lay_out_workspace(gpu->family, forward).partials);
-  plan->workspace_bytes = workspace_bytes(gpu->family, forward, dk.problem.splits);
+
+  far_survey survey;
+  const size_t taken = workspace_bytes(gpu->family, forward, dk.problem.splits);
+  if (!far_begin_survey(&survey, plan, gpu, call, forward, taken)) return false;
+  far_add_visits(&survey, plan, &variant.entries[dq_entry], false, &dq.problem);
+  far_add_visits(&survey, plan, &variant.entries[dk_entry], true, &dk.problem);
+  far_add_deltas(plan, gpu->family, &variant, args);
+  plan->workspace_bytes = survey.workspace.used;
 
   dq.follows = far_keys_go_first(dq_grid.blocks, dk_grid.blocks);
   dk.follows = !dq.follows;

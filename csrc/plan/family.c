@@ -13,9 +13,9 @@
   .platform = FAR_HIP, .wave_size = 32, .occupying_waves = 16, .occupying_decode_waves = 12, .cache_bytes = 8 << 20
 #define GCN \
   .platform = FAR_HIP, .wave_size = 64, .occupying_waves = 8, .occupying_decode_waves = 4, .cache_bytes = 4 << 20
-#define TILES(name)                                                                                                  \
-  .tiles = far_##name##_tiles, .wide_tiles = far_##name##_wide_tiles, .backward_tiles = far_##name##_backward_tiles, \
-  .alternatives = &far_##name##_alternatives
+#define TILES(name)                                                                                              \
+  .tiles = far_##name##_tiles, .sparse_tiles = far_##name##_sparse_tiles, .wide_tiles = far_##name##_wide_tiles, \
+  .backward_tiles = far_##name##_backward_tiles, .alternatives = &far_##name##_alternatives
 #define CDNA GCN, TILES(cdna), .builds = FAR_CDNA_BUILDS, .matrix_gflops = 400, .vector_gflops = 50
 
 const far_family far_rdna1_family = {RDNA, .builds = FAR_RDNA1_BUILDS, .vector_gflops = 80};

@@ -17,6 +17,7 @@ typedef struct far_family {
 
   /* One entry per padded head size, ascending. NULL without a matrix unit. */
   const far_tile_set *tiles;
+  const far_sparse_tile_set *sparse_tiles;
   const far_wide_tile *wide_tiles;
   const far_backward_tile_set *backward_tiles;
   const far_alternatives *alternatives;
@@ -39,10 +40,10 @@ typedef struct far_family {
 FAR_FAMILIES(FAR_DECLARE_FAMILY)
 
 /* What NVIDIA's families have in common. Occupancy and cache share were measured on sm_90. */
-#define FAR_NVIDIA_FACTS                                                                                      \
-  .platform = FAR_CUDA, .wave_size = 32, .tiles = far_nvidia_tiles, .alternatives = &far_nvidia_alternatives, \
-  .occupying_waves = 8, .occupying_decode_waves = 3, .decode_bytes = 48 * 1024, .paged_decoders = 4,          \
-  .cache_bytes = 16 << 20
+#define FAR_NVIDIA_FACTS                                                                                     \
+  .platform = FAR_CUDA, .wave_size = 32, .tiles = far_nvidia_tiles, .sparse_tiles = far_nvidia_sparse_tiles, \
+  .alternatives = &far_nvidia_alternatives, .occupying_waves = 8, .occupying_decode_waves = 3,               \
+  .decode_bytes = 48 * 1024, .paged_decoders = 4, .cache_bytes = 16 << 20
 
 /* NULL if no kernel serves the target. */
 const far_family *far_family_of(const char *target);

@@ -1,17 +1,19 @@
 /* The forward pass in the loops that all GPUs share. */
 #include "plan/kernel_args.h"
-#include "plan/plan.h"
+#include "plan/survey.h"
 #include "plan/variants.h"
 
 enum { MOST_MERGE_SLICES = 32 };
 
 /* The first that serves a call is the fastest for it. */
-static const far_entry loops[] = {FAR_DECODE, FAR_PAGED_DECODE, FAR_PLAIN, FAR_KEY_MASK, FAR_GENERAL, FAR_PAGED};
+static const far_entry loops[] = {FAR_DECODE,   FAR_PAGED_DECODE, FAR_PLAIN,   FAR_BLOCKS,
+                                  FAR_KEY_MASK, FAR_MASKED,       FAR_GENERAL, FAR_PAGED};
 enum { LOOP_COUNT = sizeof loops / sizeof *loops };
 
 static bool is_decode(const far_variant *variant, const far_forward_args *args) {
   const int64_t rows = args->query_length * far_group(args);
-  return far_has_entry(variant, FAR_DECODE) && (rows <= FAR_DECODE_ROWS || rows <= variant->entries[FAR_DECODE].rows);
+  return far_has_entry(variant, FAR_DECODE) && !args->block_mask.data &&
+         (rows <= FAR_DECODE_ROWS || rows <= variant->entries[FAR_DECODE].rows);
 }
 
 /* FAR_ENTRY_COUNT if there is none. */
@@ -65,8 +67,27 @@ static bool plan_forward(const far_gpu_facts *gpu, const far_call *call, far_pla
     const far_variant wanted = far_forward_variant(gpu->family, args, args->tiling);
     if (choose_entry(&wanted, args) == entry) variant = wanted;
   }
-  far_forward_kernel_args kernel = far_describe_problem(args, entry == FAR_PLAIN);
-  far_add_forward_stages(plan, &variant, entry, plan_grid(gpu, &variant, entry, args, &kernel), &kernel, args);
+
+  /* A tile of the `blocks` kernel is one row of the block mask, so each query head counts as a key head. */
+  far_forward_args ungrouped;
+  if (entry == FAR_BLOCKS) {
+    ungrouped = *args;
+    ungrouped.key_heads = args->query_heads;
+    args = &ungrouped;
+  }
+  const bool has_raw_scores =
+      entry == FAR_PLAIN || (entry == FAR_BLOCKS && variant.object->source == FAR_SOURCE_FORWARD);
+  far_forward_kernel_args kernel = far_describe_problem(args, has_raw_scores);
+  kernel.shared_heads = (int)(args->key_heads / call->forward->key_heads);
+  const far_grid grid = plan_grid(gpu, &variant, entry, args, &kernel);
+
+  far_survey survey;
+  if (!far_is_decode_entry(entry)) {
+    if (!far_begin_survey(&survey, plan, gpu, call, args, far_split_workspace(args, kernel.splits))) return false;
+    far_add_visits(&survey, plan, &variant.entries[entry], false, &kernel);
+  }
+  far_add_forward_stages(plan, &variant, entry, grid, &kernel, args);
+  if (!far_is_decode_entry(entry)) plan->workspace_bytes = survey.workspace.used;
   return true;
 }
 
@@ -75,7 +96,8 @@ static int most_splits(const far_gpu_facts *gpu, const far_forward_args *args, i
   const bool decode = is_decode(&variant, args);
   int most = 1;
   for (int i = 0; i < LOOP_COUNT; i++) {
-    if (!far_has_entry(&variant, loops[i]) || far_is_decode_entry(loops[i]) != decode) continue;
+    if (!far_has_entry(&variant, loops[i]) || far_is_decode_entry(loops[i]) != decode || loops[i] == FAR_BLOCKS)
+      continue;
     far_forward_kernel_args planned;
     plan_grid(gpu, &variant, loops[i], args, &planned);
     most = FAR_LARGER(most, planned.splits);

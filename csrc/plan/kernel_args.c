@@ -69,6 +69,7 @@ far_forward_kernel_args far_describe_problem(const far_forward_args *args, bool 
       .alibi_batch_stride = args->alibi_batch_stride,
       .sinks = args->sinks,
       .mask = describe_mask(&args->mask),
+      .block_mask = describe_mask(&args->block_mask),
       .sequences = describe_sequences(args),
       .dropout_seed = args->dropout_p > 0 ? (const unsigned long long *)args->dropout_seed : NULL,
       .dropout_threshold = far_dropout_threshold(args),

@@ -6,7 +6,7 @@
 
 #include "plan/grid.h"
 
-enum { FAR_MOST_STAGES = 4, FAR_MOST_TENSOR_MAPS = 6, FAR_LARGEST_ARGUMENT = 1536 };
+enum { FAR_MOST_STAGES = 24, FAR_MOST_TENSOR_MAPS = 6, FAR_LARGEST_ARGUMENT = 1536 };
 
 /* One kernel's part of a call. Each stage may come from another code object. */
 typedef struct far_stage {
@@ -33,6 +33,7 @@ typedef struct far_stage {
 typedef struct far_plan {
   far_stage stages[FAR_MOST_STAGES];
   int count;
+  int preparing; /* So many of the first stages end before the next one starts. */
   size_t workspace_bytes;
 } far_plan;
 
@@ -41,18 +42,35 @@ typedef struct far_planner {
   far_pass pass;
   /* Fills an empty plan, or declines. */
   bool (*plan)(const far_gpu_facts *gpu, const far_call *call, far_plan *plan);
-  /* Enough for any of its plans with the call's sizes and FAR_SIZING_FEATURES. NULL if it never needs any. */
+  /* Enough for any of its plans with the call's sizes and FAR_SIZING_FEATURES. NULL if they need no more than
+   * the call's own plan. */
   size_t (*most_workspace)(const far_gpu_facts *gpu, const far_call *call);
 } far_planner;
 
-extern const far_planner far_forward_planner, far_backward_planner, far_append_planner;
+extern const far_planner far_sparse_planner, far_forward_planner, far_backward_planner, far_append_planner;
 
-/* Asks the family's own planners, and then those three. The first plan wins whose stages all declare what the call
+/* Asks the family's own planners, and then those four. The first plan wins whose stages all declare what the call
  * needs. Returns false if there is none. */
 bool far_plan_call(const far_gpu_facts *gpu, const far_call *call, far_plan *plan);
 size_t far_most_workspace(const far_gpu_facts *gpu, const far_call *call);
 
 /* ---- For planners ---- */
+
+#define FAR_SWAP(type, a, b) \
+  do {                       \
+    type was_a = (a);        \
+    (a) = (b);               \
+    (b) = was_a;             \
+  } while (0)
+
+/* The caller's workspace, of which a plan has used the first bytes. It may need more than there are. */
+typedef struct far_workspace {
+  void *memory;
+  size_t bytes, used;
+} far_workspace;
+
+/* NULL in a workspace that is too small, with which nothing is launched. */
+void *far_carve(far_workspace *workspace, int64_t bytes);
 
 /* Copies the kernel's argument. Adds nothing, and returns NULL, for an empty grid. */
 #define FAR_ADD_STAGE(plan, variant, entry, grid, args) far_add_stage(plan, variant, entry, grid, &(args), sizeof(args))

@@ -2,7 +2,8 @@
 
 #include "plan/plan.h"
 
-static const far_planner *const shared_planners[] = {&far_forward_planner, &far_backward_planner, &far_append_planner};
+static const far_planner *const shared_planners[] = {&far_sparse_planner, &far_forward_planner, &far_backward_planner,
+                                                     &far_append_planner};
 
 /* NULL past the last. */
 static const far_planner *planner_at(const far_family *family, size_t index) {
@@ -22,17 +23,21 @@ bool far_plan_call(const far_gpu_facts *gpu, const far_call *call, far_plan *pla
   const far_features needs = far_needs(call->forward);
   const far_planner *planner = NULL;
   for (size_t index = 0; (planner = planner_at(gpu->family, index)); index++) {
-    plan->count = 0;
+    plan->count = plan->preparing = 0;
     plan->workspace_bytes = 0;
     if (planner->pass != call->pass || !planner->plan(gpu, call, plan) || !declares_all(plan, needs)) continue;
-    for (int i = 1; i < plan->count; i++) plan->stages[i].starts_early = gpu->family->has_dependent_launch;
+    for (int i = plan->preparing + 1; i < plan->count; i++)
+      plan->stages[i].starts_early = gpu->family->has_dependent_launch;
     return true;
   }
   return false;
 }
 
 size_t far_most_workspace(const far_gpu_facts *gpu, const far_call *call) {
-  size_t most = 0;
+  far_plan own;
+  const bool prepares = call->forward->mask.data || call->forward->block_mask.data || call->forward->keep != 0;
+  size_t most = prepares && far_plan_call(gpu, call, &own) ? own.workspace_bytes : 0;
+  if (call->forward->keep != 0) return most;
   const far_planner *planner = NULL;
   for (size_t index = 0; (planner = planner_at(gpu->family, index)); index++) {
     const size_t bytes =
@@ -40,6 +45,13 @@ size_t far_most_workspace(const far_gpu_facts *gpu, const far_call *call) {
     most = FAR_LARGER(most, bytes);
   }
   return most;
+}
+
+void *far_carve(far_workspace *workspace, int64_t bytes) {
+  enum { CACHE_LINE = 128 };
+  const size_t start = (workspace->used + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+  workspace->used = start + ((size_t)bytes + sizeof(float) - 1) / sizeof(float) * sizeof(float);
+  return workspace->memory && workspace->used <= workspace->bytes ? (char *)workspace->memory + start : NULL;
 }
 
 far_stage *far_add_stage(far_plan *plan, const far_variant *variant, far_entry entry, far_grid grid, const void *args,

@@ -27,13 +27,14 @@ static far_geometry vector_geometry(const far_family *family, int head_size, far
 
 /* ---- Forward ---- */
 
-static far_geometry matrix_geometry(const far_family *family, int head_size, far_tile tile, int occupying_waves) {
+static far_geometry matrix_geometry(const far_family *family, int head_size, far_tile tile, int occupying_waves,
+                                    bool has_row_mask) {
   if (tile.waves == 0) return (far_geometry){0};
   return (far_geometry){
       .threads = tile.waves * family->wave_size,
-      .rows = tile.waves * tile.query_blocks * FAR_BLOCK,
+      .rows = FAR_TILE_ROWS(tile),
       .keys = tile.keys,
-      .shared_bytes = family->platform == FAR_CUDA ? FAR_NVIDIA_LDS_BYTES(head_size, tile) : 0,
+      .shared_bytes = family->platform == FAR_CUDA ? FAR_NVIDIA_LDS_BYTES(head_size, tile, has_row_mask) : 0,
       .occupancy = (occupying_waves + tile.waves - 1) / tile.waves,
   };
 }
@@ -45,9 +46,17 @@ static void shape_matrix(far_variant *variant, const far_family *family) {
   const int decode_waves =
       FAR_LARGER(family->occupying_decode_waves, family->decode_bytes / (2 * size * tiles->decode.keys));
   far_geometry *entries = variant->entries;
-  entries[FAR_PLAIN] = entries[FAR_KEY_MASK] = matrix_geometry(family, size, tiles->plain, family->occupying_waves);
-  entries[FAR_GENERAL] = matrix_geometry(family, size, tiles->general, family->occupying_waves);
-  entries[FAR_DECODE] = matrix_geometry(family, size, tiles->decode, decode_waves);
+  entries[FAR_PLAIN] = entries[FAR_KEY_MASK] =
+      matrix_geometry(family, size, tiles->plain, family->occupying_waves, false);
+  entries[FAR_GENERAL] = matrix_geometry(family, size, tiles->general, family->occupying_waves, false);
+  entries[FAR_DECODE] = matrix_geometry(family, size, tiles->decode, decode_waves, false);
+  if (far_has_entry(variant, FAR_MASKED)) {
+    entries[FAR_MASKED] = matrix_geometry(family, size, tiles->plain, family->occupying_waves, true);
+  }
+  if (far_has_entry(variant, FAR_BLOCKS)) {
+    const far_sparse_tile_set *sparse = FAR_TILE_ROW(family->sparse_tiles, size);
+    entries[FAR_BLOCKS] = matrix_geometry(family, size, sparse->blocks, family->occupying_waves, false);
+  }
 }
 
 static void shape_wide(far_variant *variant, const far_family *family) {
@@ -69,6 +78,11 @@ static void shape_vector(far_variant *variant, const far_family *family) {
   variant->entries[FAR_GENERAL] =
       vector_geometry(family, size, tiles->general, occupancy(family, tiles->general.threads));
   variant->entries[FAR_DECODE] = vector_geometry(family, size, tiles->decode, VECTOR_DECODE_OCCUPANCY);
+  if (far_has_entry(variant, FAR_BLOCKS)) {
+    const far_vector_sparse_tile_set *sparse = FAR_TILE_ROW(far_vector_sparse_tiles, size);
+    variant->entries[FAR_BLOCKS] =
+        vector_geometry(family, size, sparse->blocks, occupancy(family, sparse->blocks.threads));
+  }
 }
 
 /* In the wide and vector loops the head size of Q and K is a run-time count, so V's alone picks the code object. */
@@ -87,6 +101,33 @@ far_variant far_forward_variant(const far_family *family, const far_forward_args
   entries[FAR_PAGED] = entries[FAR_GENERAL];
   entries[FAR_PAGED_DECODE] = entries[FAR_DECODE];
   entries[FAR_PAGED_DECODE].occupancy = FAR_LARGER(entries[FAR_DECODE].occupancy, family->paged_decoders);
+  return variant;
+}
+
+/* ---- Sparse ---- */
+
+far_variant far_sparse_variant(const far_family *family, const far_forward_args *args) {
+  const int size = (int)args->head_size;
+  far_variant variant = {far_find_object(family, FAR_SOURCE_SPARSE, 0, args->dtype, size), (far_dtype)args->dtype,
+                         .gflops = family->matrix_gflops};
+  far_geometry *entries = variant.entries;
+  entries[FAR_BEGIN].threads = entries[FAR_LARGE_SPLIT].threads = FAR_LARGE_SPLIT_THREADS;
+  entries[FAR_LANDMARKS].threads = entries[FAR_GATHER].threads = entries[FAR_ROUTE].threads = FAR_ROW_KERNEL_THREADS;
+  entries[FAR_SPLIT].threads = FAR_SPLIT_THREADS;
+  if (variant.object) {
+    const far_sparse_tile_set *tiles = FAR_TILE_ROW(family->sparse_tiles, size);
+    entries[FAR_ATTEND] = matrix_geometry(family, size, tiles->sparse, family->occupying_waves, false);
+    entries[FAR_PROJECT].threads = FAR_PROJECTING_WAVES * family->wave_size;
+    if (family->platform == FAR_CUDA) {
+      entries[FAR_PROJECT].shared_bytes = FAR_NVIDIA_ROWS(FAR_FEATURES + FAR_PROJECTED_TOKENS, size);
+    }
+    return variant;
+  }
+  const far_vector_sparse_tile_set *tiles = FAR_TILE_ROW(far_vector_sparse_tiles, size);
+  variant.object = far_find_object(family, FAR_SOURCE_VECTOR_SPARSE, 0, args->dtype, size);
+  variant.gflops = vector_gflops(family, variant.dtype);
+  entries[FAR_ATTEND] = vector_geometry(family, size, tiles->sparse, occupancy(family, tiles->sparse.threads));
+  entries[FAR_PROJECT].threads = FAR_PROJECTED_TOKENS;
   return variant;
 }
 

@@ -8,4 +8,7 @@
 far_variant far_forward_variant(const far_family *family, const far_forward_args *args, int64_t tiling);
 far_variant far_backward_variant(const far_family *family, const far_forward_args *args, int64_t tiling);
 
+/* For a call that can be sparse. */
+far_variant far_sparse_variant(const far_family *family, const far_forward_args *args);
+
 #endif

@@ -40,6 +40,32 @@ typedef struct far_kernel_sequences {
   unsigned page_multiplier, page_shift; /* n / page_blocks is n * page_multiplier >> page_shift, for n below 2^31. */
 } far_kernel_sequences;
 
+/* 32 steps of one tile's loop, a bit for each. Step s starts at s times the keys of a step. */
+typedef struct far_visit_word {
+  unsigned visited;
+  unsigned masked; /* The masks change some of its scores. For a sparse call, see far_kernel_order. */
+} far_visit_word;
+
+/* Which steps each tile takes. Without `words` it takes all, and all are masked. */
+typedef struct far_kernel_visits {
+  far_visit_word *words;         /* [batch, key_heads, row_tiles, tile_words] */
+  int batch_stride, head_stride; /* In tiles; 0 where the masks are the same. */
+  int tile_words;
+} far_kernel_visits;
+
+/* Of one batch entry's rows or keys in their new order: the protected ones come first, and hidden keys are left out. */
+typedef struct far_order_extent {
+  int protected_count, count;
+} far_order_extent;
+
+/* A sparse call's k and v start with summary_keys summaries, two for each block of the ordered keys that follow. In its
+ * visits, `masked` has a bit for each of those blocks, which says that its summaries count. */
+typedef struct far_kernel_order {
+  const int *rows;                 /* [batch, key_heads, query_length * group]: the row at each place. */
+  const far_order_extent *extents; /* [batch] */
+  int summary_keys;
+} far_kernel_order;
+
 /* A row's softmax over some of its keys: the sum, in the kernel's unit of weight, of exp(logit_scale * (score - max)).
  */
 typedef struct far_softmax_state {
@@ -83,6 +109,11 @@ typedef struct far_forward_kernel_args {
   float score_scale, softcap, logit_scale;
 
   const float *sinks; /* Null, or [query heads]. */
+
+  far_kernel_mask block_mask; /* Its last two axes count blocks. It comes only with visits. */
+  far_kernel_visits visits;
+  int shared_heads; /* The `blocks` kernel has a group of 1, and so many of its key heads read one head of k and v. */
+  far_kernel_order order;
 } far_forward_kernel_args;
 
 /* The gradients of the rows of problem.q, the stationary operand. dK and dV come from the dK/dV problem, in which keys
@@ -116,6 +147,64 @@ typedef struct far_append_kernel_args {
   int queries_advance;
 } far_append_kernel_args;
 
+/* What attn_mask does to FAR_BAND queries by FAR_MASK_BLOCK keys. */
+typedef enum far_cell {
+  FAR_HIDDEN_CELL,
+  FAR_FAINT_CELL, /* Every bias is hugely negative, and some are finite. */
+  FAR_KEPT_CELL,
+  FAR_MIXED_CELL,
+} far_cell;
+
+/* For kernels/prepare/survey.hip. `problem` is the forward pass's, whichever loop the visits are for. */
+typedef struct far_survey_kernel_args {
+  far_forward_kernel_args problem;
+
+  /* Null without attn_mask, or [mask_batch, mask_heads, bands, columns]. The first three are 1 where it is broadcast.
+   */
+  unsigned char *cells;
+  int mask_batch, mask_heads, bands, columns;
+
+  /* Null where faint cells must be visited. Or for each band, its highest faint bias negated, or 0 if one of its rows
+   * may see no other key. */
+  float *depths;
+  unsigned *reaches; /* [2, FAR_REACH_PARTS]: the bits of the largest squared length in a part of q, and of k. */
+
+  /* The loop. Its visits are problem.visits, which has problem.row_tiles for each of `slices`. */
+  int slices, tile_rows, step_keys, is_dkdv;
+} far_survey_kernel_args;
+
+enum { FAR_ROW_SIDE, FAR_KEY_SIDE };
+
+/* The rows, or the keys, of a sparse call. Arrays start with an axis of batch * key_heads, unless they say otherwise.
+ */
+typedef struct far_sparse_side {
+  const unsigned char *protected_tokens; /* Null, or the caller's. */
+  far_order_extent *extents;             /* [batch] */
+  int *order, *next_order;               /* [tokens]: the token at each place, before a split and after it. */
+  unsigned char *bins;                   /* [tokens], by place. */
+  char *landmarks;                       /* [FAR_FEATURES, head_size] in q's dtype. */
+  char *features;                        /* [tokens, FAR_FEATURES] in fp16. */
+  int tokens;
+
+  int blocks;      /* This stage's workgroups for each head. */
+  int level, span; /* Of a split. Within a tile or a block, `span` is a node's tokens; above that it is 0. */
+} far_sparse_side;
+
+/* For kernels/sparse/. `problem` is the caller's, with the loop's row_tiles, visits and summary_keys. */
+typedef struct far_sparse_kernel_args {
+  far_forward_kernel_args problem;
+  far_sparse_side sides[2];
+  far_kernel_tensor ordered_k, ordered_v; /* The loop's k and v, with the same strides, */
+  int *key_lengths;                       /* and its [batch] lengths. */
+
+  /* For each head, what ranks its key_blocks. */
+  float *block_bonuses; /* [key_blocks]: what a block's radius adds. */
+  char *block_means;    /* [chunks, key_blocks] chunks of the mean keys. */
+  float *row_means;     /* [clusters, head_size] */
+  int key_blocks;
+  float keep;
+} far_sparse_kernel_args;
+
 /* Beyond this size, a score's last bits matter to its probability. */
 #define FAR_HUGE_LSE 512.0F
 
@@ -127,5 +216,8 @@ enum {
   FAR_MERGE_CHANNELS = 4, /* Per thread, */
   FAR_SLICE_SPLITS = 2,   /* which reads so many splits at once. */
 };
+
+enum { FAR_BAND = 16, FAR_REACH_PARTS = 256, FAR_WORD_STEPS = 32 };
+enum { FAR_PROJECTED_TOKENS = 128, FAR_PROJECTING_WAVES = 4, FAR_SPLIT_THREADS = 128, FAR_LARGE_SPLIT_THREADS = 512 };
 
 #endif

@@ -12,6 +12,8 @@ enum {
   FAR_LANDMARK_TERMS = 8, /* Sampled tokens that are added, or subtracted, to make a landmark. */
   FAR_POWER_ITERATIONS = 2,
   FAR_FEWEST_KEPT = 2, /* Blocks. A ragged one comes first, and the best must be kept too. */
+
+  FAR_MOST_SPARSE_TOKENS = 1 << 22, /* Of one key head: its keys, and its rows. */
 };
 
 /* A block's rank for a cluster of rows is their means' logit, plus these times the block's radius and its logarithm:

@@ -28,6 +28,8 @@ using Half = _Float16;
 // of a branch that a step without options or edges skips.
 #define FAR_LOOP_TRIPS(count) asm volatile("; loop trips: %c0" ::"n"(count))
 #define FAR_OPTIONAL_BRANCH() asm volatile("; optional branch")
+
+#define FAR_ATOMIC_ADD(sum, term) __hip_atomic_fetch_add(sum, term, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP)
 #else
 #define FAR_CONSTANT
 #define FAR_IN_PLACE(parameter) parameter
@@ -91,7 +93,14 @@ FAR_DEVICE float from_lane_xor(float value, u32 lanes) {
       __builtin_amdgcn_ds_bpermute(static_cast<int>((lane_index() ^ lanes) * 4), bits_as<int>(value)));
 }
 
-FAR_DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
+// A bit for each lane.
+FAR_DEVICE u64 ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
+FAR_DEVICE bool any_lane(bool condition) { return ballot(condition) != 0; }
+
+FAR_DEVICE int count_bits(u64 bits) { return __builtin_popcount(bits) + __builtin_popcount(bits >> 32); }
+FAR_DEVICE int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
+
+FAR_DEVICE void add_in_lds(u32 *sum, u32 term) { FAR_ATOMIC_ADD(sum, term); }
 
 // The workgroup's LDS. It is sized here, in the code object; only NVIDIA's launches request any.
 template <int kBytes, int>
@@ -114,6 +123,8 @@ template <class T>
 FAR_DEVICE T load_constant(const T *source) {
   return *(const FAR_CONSTANT T *)source;
 }
+
+FAR_DEVICE u32 load_uniform(const u32 *source) { return load_constant(source); }
 
 // Global loads need no alignment, and LLVM merges neighbouring ones by itself.
 constexpr bool kLoadsNeedAlignment = false;

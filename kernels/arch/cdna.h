@@ -9,6 +9,7 @@
 namespace far {
 
 constexpr const far_tile_set *kFamilyTiles = far_cdna_tiles;
+constexpr const far_sparse_tile_set *kFamilySparseTiles = far_cdna_sparse_tiles;
 constexpr const far_alternatives *kFamilyAlternatives = &far_cdna_alternatives;
 constexpr const far_backward_tile_set *kFamilyBackwardTiles = far_cdna_backward_tiles;
 constexpr const far_wide_tile *kFamilyWideTiles = far_cdna_wide_tiles;

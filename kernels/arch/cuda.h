@@ -70,6 +70,11 @@ constexpr bool kPairsLanes = true;
 template <class T>
 using Held = const T &;
 
+FAR_DEVICE int count_bits(u64 bits) { return __popc(static_cast<u32>(bits)); }
+FAR_DEVICE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
+FAR_DEVICE void add_in_lds(u32 *sum, u32 term) { atomicAdd(sum, term); }
+
+FAR_DEVICE u64 ballot(bool condition) { return __ballot_sync(kWholeWave, condition); }
 FAR_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWave, condition); }
 
 // Weights may grow by 2^kHeadroom before a row's running maximum follows; their relative precision is the same.
@@ -104,6 +109,9 @@ template <class T>
 FAR_DEVICE T load_constant(const T *source) {
   return __ldg(source);
 }
+
+// At an address that the whole wave shares, into a uniform register.
+FAR_DEVICE u32 load_uniform(const u32 *source) { return __reduce_or_sync(kWholeWave, __ldg(source)); }
 
 // Both halves of a pair share one load.
 constexpr bool kLoadsNeedAlignment = true;

@@ -8,6 +8,7 @@
 namespace far {
 
 constexpr const far_tile_set *kFamilyTiles = far_rdna3_tiles;
+constexpr const far_sparse_tile_set *kFamilySparseTiles = far_rdna3_sparse_tiles;
 constexpr const far_alternatives *kFamilyAlternatives = &far_rdna3_alternatives;
 constexpr const far_backward_tile_set *kFamilyBackwardTiles = far_rdna3_backward_tiles;
 constexpr const far_wide_tile *kFamilyWideTiles = far_rdna3_wide_tiles;

@@ -9,6 +9,7 @@
 namespace far {
 
 constexpr const far_tile_set *kFamilyTiles = far_rdna4_tiles;
+constexpr const far_sparse_tile_set *kFamilySparseTiles = far_rdna4_sparse_tiles;
 constexpr const far_alternatives *kFamilyAlternatives = &far_rdna4_alternatives;
 constexpr const far_backward_tile_set *kFamilyBackwardTiles = far_rdna4_backward_tiles;
 constexpr const far_wide_tile *kFamilyWideTiles = far_rdna4_wide_tiles;

@@ -2,6 +2,7 @@
 // FAR_WAVE_SIZE first.
 #pragma once
 
+#include "abi/blocks.h"
 #include "tiles/shapes.h"
 
 #define FAR_UNROLL _Pragma("unroll")
@@ -16,8 +17,11 @@ using u64 = unsigned long long;
 enum class Dtype { fp16, bf16, fp32 };
 
 // Which options a kernel is compiled for; see far_entry.
-enum class Mode { plain, key_mask, general, paged };
+enum class Mode { plain, key_mask, masked, general, paged, blocks, sparse };
 FAR_DEVICE constexpr bool has_options(Mode mode) { return mode == Mode::general || mode == Mode::paged; }
+FAR_DEVICE constexpr bool is_for_masks(Mode mode) {
+  return mode == Mode::key_mask || mode == Mode::masked || mode == Mode::blocks;
+}
 
 constexpr int kHalfBytes = 2;
 constexpr int kChunkBytes = 16;  // The widest access.
@@ -43,6 +47,15 @@ constexpr bool kIsSame<T, T> = true;
 // T is Wanted, or a reference to it.
 template <class T, class Wanted>
 concept Like = kIsSame<T, Wanted> || kIsSame<T, Wanted &> || kIsSame<T, const Wanted &> || kIsSame<T, Wanted &&>;
+
+template <bool kFirst, class First, class Second>
+struct Either {
+  using Type = First;
+};
+template <class First, class Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
 
 template <class T>
 FAR_DEVICE constexpr T smaller(T a, T b) {

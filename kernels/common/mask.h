@@ -1,8 +1,7 @@
-// The user's mask, as a bias that is added to the scores.
+// The user's masks: attn_mask as a bias that is added to the scores, and the block mask.
 #pragma once
 
-#include "abi/args.h"
-#include "common/basics.h"
+#include "common/work.h"
 
 namespace far {
 
@@ -44,6 +43,13 @@ FAR_DEVICE u32 read_mask(const char *mask_row, i64 key_stride, int keys, int key
 template <class Element>
 FAR_DEVICE u32 read_mask(const far_forward_kernel_args &args, const char *mask_row, int key) {
   return read_mask<Element>(mask_row, args.mask.key_stride, args.key_length, key);
+}
+
+// Whether a block mask lets a row see a key. One past the end, which is masked anyway, counts as the last.
+FAR_DEVICE bool block_is_seen(const far_forward_kernel_args &args, Row row, int key) {
+  row.token = static_cast<int>(static_cast<u32>(row.token) / FAR_MASK_BLOCK);
+  const u32 column = smaller<u32>(key, args.key_length - 1) / FAR_MASK_BLOCK;
+  return load_as<BoolMask>(row.in(args.block_mask) + column * args.block_mask.key_stride) != 0;
 }
 
 }  // namespace far

@@ -40,13 +40,7 @@ FAR_DEVICE float *partial_gradient(const far_forward_kernel_args &args, u32 outp
 
 // A byte offset within one step's keys. The planner sends strides too large for 32 bits to a general kernel.
 template <Mode kMode>
-struct StepOffset {
-  using Type = u32;
-};
-template <>
-struct StepOffset<Mode::general> {
-  using Type = u64;
-};
+using StepOffset = Either<kMode == Mode::general, u64, u32>::Type;
 
 // A shape is everything that is fixed when a kernel is compiled. Every loop's has these.
 template <class S>
@@ -66,6 +60,12 @@ class Work {
   int key_begin, key_end;  // The keys to visit; possibly none.
 
   FAR_DEVICE Work(const far_forward_kernel_args &args, u32 block, bool splits_together = false) : args_(args) {
+    if constexpr (S::kMode == Mode::sparse) {
+      place_in_order(block);
+      key_begin = unmasked_begin_ = 0;
+      key_end = unmasked_end_ = sequence.keys;
+      return;
+    }
     place(block, splits_together);
 
     const int first_position = position(row(0));
@@ -75,7 +75,8 @@ class Work {
 
     // The splits share out, in whole steps, the keys that some row can see.
     constexpr int kAlignment = S::kMode == Mode::paged ? FAR_BLOCK : 1;
-    const int begin = larger(first_position - args.window_left, 0) / kAlignment * kAlignment;
+    int begin = larger(first_position - args.window_left, 0) / kAlignment * kAlignment;
+    if ((is_for_masks(S::kMode) || S::kMode == Mode::general) && args.visits.words) begin -= begin % S::kKeys;
     const int end = larger(begin, smaller(last_position + args.window_right + 1, sequence.keys));
     const int share = divide_up(divide_up(end - begin, S::kKeys), args.splits) * S::kKeys;
     key_begin = uniform(begin + split * share);
@@ -91,6 +92,7 @@ class Work {
         key_begin(other.key_begin),
         key_end(other.key_end),
         args_(other.args_),
+        stored_head_(other.stored_head_),
         first_row_(other.first_row_),
         last_row_(other.last_row_),
         position_shift_(other.position_shift_),
@@ -100,17 +102,30 @@ class Work {
   // A tile's rows past the last real one repeat it, and are not stored. In a varlen problem a tile may have none.
   FAR_DEVICE bool has_row(int index) const { return first_row_ + index <= last_row_; }
   FAR_DEVICE Row row(int index) const {
-    const u32 flat = smaller(first_row_ + index, larger(last_row_, 0));
+    u32 flat = smaller(first_row_ + index, larger(last_row_, 0));
+    if constexpr (S::kMode == Mode::sparse) {
+      flat = args_.order.rows[(static_cast<u32>(batch) * args_.key_heads + key_head) * (last_row_ + 1) + flat];
+    }
     const u32 group = S::kIsDkDv ? 1 : args_.group;
     return {batch, sequence.first_query + static_cast<int>(flat / group),
             static_cast<int>(key_head * group + flat % group)};
+  }
+
+  // The head of k and v.
+  FAR_DEVICE int stored_head() const { return S::kMode == Mode::blocks ? stored_head_ : key_head; }
+
+  // This tile's, or null.
+  FAR_DEVICE const far_visit_word *visits() const {
+    const far_kernel_visits &all = args_.visits;
+    const u32 tile = batch * all.batch_stride + key_head * all.head_stride + static_cast<u32>(first_row_) / S::kRows;
+    return all.words ? all.words + static_cast<u64>(tile) * all.tile_words : nullptr;
   }
 
   // For all threads. It may wait for memory, so it should follow a loop's first fetch.
   FAR_DEVICE bool is_sound() const { return sequence.is_sound && (S::kMode != Mode::paged || has_valid_pages()); }
 
   // The key that a causal mask aligns with a row.
-  FAR_DEVICE int position(Row row) const { return row.token + position_shift_; }
+  FAR_DEVICE int position(Row row) const { return S::kMode == Mode::sparse ? 0 : row.token + position_shift_; }
 
   // The first and the last key that a row at `position` sees.
   FAR_DEVICE int first_visible(int position) const { return larger(position - args_.window_left, 0); }
@@ -139,8 +154,8 @@ class Work {
                                     Pages(args_.sequences, sequence.entry), key, rows, row_bytes);
     } else {
       const Row first = {sequence.key_batch, sequence.first_key + key, head};
-      return KeyRows<typename StepOffset<S::kMode>::Type>(tensor.data, first.offset_in(tensor) + first_byte,
-                                                          tensor.token_stride, rows, row_bytes);
+      return KeyRows<StepOffset<S::kMode>>(tensor.data, first.offset_in(tensor) + first_byte, tensor.token_stride, rows,
+                                           row_bytes);
     }
   }
 
@@ -163,7 +178,8 @@ class Work {
     const u32 rank = splits_together ? slot / args_.splits : slot % row_tiles;
     u32 tile = uniform(S::kIsDkDv ? rank : row_tiles - 1 - rank);
     Sequence found = {batch, 0, args_.query_length, batch, 0, args_.key_length, true};
-    if constexpr (S::kMode != Mode::key_mask) {  // A mask excludes lengths of their own.
+    if constexpr (S::kMode == Mode::blocks) stored_head_ = uniform(head % key_heads / args_.shared_heads);
+    if constexpr (!is_for_masks(S::kMode)) {  // A mask excludes lengths of their own.
       found = args_.sequences.query_offsets ? varlen_sequence<S::kRows>(args_, tile) : batched_sequence(args_, batch);
     }
     sequence = {uniform(found.entry),        uniform(found.first_query), uniform(found.queries),
@@ -172,6 +188,21 @@ class Work {
     last_row_ = sequence.queries * args_.group - 1;
     first_row_ = uniform(smaller<u32>(tile, divide_up(last_row_ + 1, S::kRows)) * S::kRows);
     position_shift_ = sequence.keys - sequence.queries - sequence.first_query;
+  }
+
+  // Tiles with a protected row take several times as long, so those of all heads start first.
+  FAR_DEVICE void place_in_order(u32 block) {
+    const u32 heads = args_.batch * args_.key_heads;
+    const u32 long_tiles = divide_up(load_constant(&args_.order.extents->protected_count), S::kRows);
+    const bool is_long = block < heads * long_tiles;
+    const u32 tiles = is_long ? long_tiles : args_.row_tiles - long_tiles;
+    const u32 index = is_long ? block : block - heads * long_tiles;
+    batch = uniform(index / tiles / args_.key_heads);
+    key_head = uniform(index / tiles % args_.key_heads);
+    split = position_shift_ = 0;
+    sequence = {batch, 0, args_.query_length, batch, 0, uniform(args_.sequences.key_lengths[batch]), true};
+    last_row_ = args_.query_length * args_.group - 1;
+    first_row_ = uniform((index % tiles + (is_long ? 0 : long_tiles)) * S::kRows);
   }
 
   // The splits share out the pages that any of the sequence's rows sees. A server may have freed those before them.
@@ -188,6 +219,7 @@ class Work {
   }
 
   const far_forward_kernel_args &args_;
+  int stored_head_ = 0;
   int first_row_, last_row_;  // Of the sequence's rows in this key head.
   int position_shift_;
   int unmasked_begin_, unmasked_end_;  // Every row sees these keys.

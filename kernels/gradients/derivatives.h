@@ -69,7 +69,8 @@ class Derivatives {
   // Whether some row's scores in this step must be pivoted, and its sole key looked for. The same in a whole wave.
   FAR_DEVICE bool needs_care(Step step) const {
     const bool has_one_key = S::kIsDkDv && work_.sequence.queries == 1;  // The rows are keys, and their end is no edge.
-    const bool may_see_one_key = has_one_key || work_.is_edge(step.column) || problem().mask.kind != FAR_NO_MASK;
+    const bool may_see_one_key =
+        has_one_key || work_.is_edge(step.column) || problem().mask.kind != FAR_NO_MASK || problem().block_mask.data;
     bool found = has_options(S::kMode) && problem().dropout_seed && may_see_one_key;
     if constexpr (S::kIsDkDv) {
       FAR_UNROLL for (u32 first = 0; first < kQueries; first += FAR_WAVE_SIZE) {
@@ -118,7 +119,8 @@ class Derivatives {
     if constexpr (has_options(S::kMode)) {
       options.scale_and_cap();
       if (is_capped()) find_slopes(scores, take_slope);
-      options.add_biases(step.column, step.head);
+      options.add_biases(step.block(), step.head);
+      options.hide_blocks(step.block(), step.head);
       if (work_.is_edge(step.column)) options.mask_edge(step.column);
     }
 

@@ -60,7 +60,7 @@ class BackwardLoop {
       stationary_[i].finish(stationary_memory(stationary_operand(i)));
     }
 
-    for (Step step = steps_.first(); steps_.has(step); step = steps_.after(step)) {
+    for (Step step = steps_.first(); steps_.has(step); step = next_) {
       publish();
       fetch_if<Moment::start>(step);
       if constexpr (S::kRowWaves == 1) {
@@ -332,11 +332,11 @@ class BackwardLoop {
   FAR_DEVICE void fetch_if(Step step) {
     if constexpr (kNow == kFetchMoment) {
       streamed_.forget();
-      const Step next = steps_.after(step);
+      next_ = steps_.after(step);
       if constexpr (!Matrix::kFetchesIntoRegisters) {
-        fetch({next.head, smaller(next.column, work_.key_end)});
-      } else if (steps_.has(next)) {
-        fetch(next);
+        fetch({next_.head, smaller(next_.column, work_.key_end)});
+      } else if (steps_.has(next_)) {
+        fetch(next_);
       }
     }
   }
@@ -375,6 +375,7 @@ class BackwardLoop {
   const Work<S> work_;
   Held<int> head_size_, value_head_size_;
   const Steps<S> steps_;
+  Step next_;
   const int half_;  // Of the workgroup: the operand that this wave stages, and in a pair its product.
   const far_kernel_tensor staged_;
   WaveScores<S> wave_;

@@ -17,16 +17,29 @@ using KeyMasked = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.plain, Mode::k
 using Decode = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.decode, Mode::general>;
 
 FAR_LOOP_ENTRY(forward, plain, ForwardLoop, Plain)
-FAR_LOOP_ENTRY(forward, key_mask, ForwardLoop, KeyMasked)
+FAR_LOOP_ENTRY(forward, key_mask, Skipping<ForwardLoop>::Loop, KeyMasked)
 FAR_LOOP_ENTRY(forward, decode, ForwardLoop, Decode)
 FAR_ENTRY(forward, merge, FAR_MERGE_THREADS, far_forward_kernel_args) { merge_splits<kBuiltDtype>(args); }
+
+#ifdef FAR_WITH_MASKED
+using Masked = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.plain, Mode::masked>;
+
+FAR_LOOP_ENTRY(forward, masked, Skipping<ForwardLoop>::Loop, Masked)
+#endif
+
+#ifdef FAR_WITH_BLOCKS
+using Blocks = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, built_entry(kFamilySparseTiles).blocks, Mode::blocks>;
+static_assert(Blocks::kRows == FAR_MASK_BLOCK && FAR_MASK_BLOCK % Blocks::kKeys == 0, "it reads no mask");
+
+FAR_LOOP_ENTRY(forward, blocks, Skipping<ForwardLoop>::Loop, Blocks)
+#endif
 
 #ifdef FAR_WITH_GENERAL
 using General = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.general, Mode::general>;
 using Paged = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.general, Mode::paged>;
 using PagedDecode = ForwardShape<kBuiltDtype, FAR_HEAD_SIZE, kTiles.decode, Mode::paged>;
 
-FAR_LOOP_ENTRY(forward, general, ForwardLoop, General)
+FAR_LOOP_ENTRY(forward, general, Skipping<ForwardLoop>::Loop, General)
 FAR_LOOP_ENTRY(forward, paged, ForwardLoop, Paged)
 FAR_LOOP_ENTRY(forward, paged_decode, ForwardLoop, PagedDecode)
 #endif

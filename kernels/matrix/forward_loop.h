@@ -5,6 +5,8 @@
 #include "common/key_blocks.h"
 #include "matrix/key_mask.h"
 #include "matrix/key_stream.h"
+#include "matrix/row_mask.h"
+#include "matrix/summary_mask.h"
 #include "matrix/wave_rows.h"
 
 namespace far {
@@ -41,35 +43,40 @@ class ForwardLoop {
   static constexpr bool kHoldsOffsets = Matrix::kFetchesIntoRegisters && !has_options(S::kMode) && S::kHeadSize <= 128;
   // Where the softmax overlaps the product, a branch between them costs a tenth of the speed, so training has a loop of
   // its own. Dropout needs the sums before it drops.
-  static constexpr bool kCanSumOperands = kSumsRoundedWeights<S::kDtype> && SumsRows<Matrix> && !has_options(S::kMode);
+  static constexpr bool kTrains = S::kMode != Mode::sparse;
+  static constexpr bool kCanSumOperands =
+      kTrains && kSumsRoundedWeights<S::kDtype> && SumsRows<Matrix> && !has_options(S::kMode);
   using Keys =
       KeyStream<S, Matrix::RowTile<S::kOperandBytes, S::kKeys, S::kHeadSize, S::kThreads>, Blocks, kHoldsOffsets>;
   using Values =
       KeyStream<S, Matrix::ValueTile<S::kOperandBytes, S::kKeys, S::kHeadSize, S::kThreads>, Blocks, kHoldsOffsets>;
   using Queries = Matrix::WaveQueries<S>;
   using Operand = Matrix::Operand;
+  using Mask = Either<S::kMode == Mode::masked, RowMask<S>,
+                      typename Either<S::kMode == Mode::sparse, SummaryMask<S>, KeyMask<S>>::Type>::Type;
 
  public:
   using Args = far_forward_kernel_args;
 
   FAR_DEVICE ForwardLoop(const Args &args, const Work<S> &work)
-      : args_(args), work_(work), rows_(args, work_), key_mask_(args, work_) {}
+      : args_(args), work_(work), rows_(args, work_), mask_(args, work_, mask_memory()) {}
 
   // K and V have one buffer each, and each is fetched while the other is in use. The barrier that publishes one also
   // tells the workgroup that the other is free.
   FAR_DEVICE void run() {
     const Blocks blocks(args_, work_);
+    const KeyBlock first = blocks.first();
     fetch_queries();
-    keys_.start(work_, args_.k, args_.head_size, blocks.first().key);
-    values_.start(work_, args_.v, args_.value_head_size, blocks.first().key);
-    if (blocks.has(blocks.first())) fetch_keys(blocks.first().key);
+    keys_.start(work_, args_.k, args_.head_size, first.key);
+    values_.start(work_, args_.v, args_.value_head_size, first.key);
+    if (blocks.has(first)) fetch_keys(first);
     rows_.begin();
     queries_.finish(query_memory());
 
     if (kCanSumOperands && args_.out_remainder) {
-      steps<kCanSumOperands>(blocks);
+      steps<kCanSumOperands>(blocks, first);
     } else {
-      steps<false>(blocks);
+      steps<false>(blocks, first);
     }
     rows_.for_each_row([&](int q, int r) { rows_.states[q][r] = whole_row<S::kDtype>(rows_.states[q][r]); });
     rows_.store();
@@ -77,16 +84,18 @@ class ForwardLoop {
 
  private:
   template <bool kSumsOperands>
-  FAR_DEVICE void steps(const Blocks &blocks) {
-    for (auto block = blocks.first(); blocks.has(block); block = blocks.after(block)) {
+  FAR_DEVICE void steps(const Blocks &blocks, KeyBlock block) {
+    while (blocks.has(block)) {
       const int key = block.key;
-      publish_keys();
+      const KeyBlock next = blocks.after(block);  // Here, the wait for its load meets one for LDS.
+      publish_keys(block);
       fetch_values(key);
       score();
-      mask(key);  // Before the next fetch, which a wait for the mask's own loads would drain.
+      mask(block);  // Before the next fetch, which a wait for the mask's own loads would drain.
 
       publish_values();
-      if (blocks.has(blocks.after(block))) fetch_keys(blocks.after(block).key);
+      block = next;
+      if (blocks.has(block)) fetch_keys(block);
       softmax(key);
       accumulate<kSumsOperands>();
     }
@@ -106,20 +115,21 @@ class ForwardLoop {
     finish_product(rows_.scores);
   }
 
-  FAR_DEVICE void mask(int key) {
+  FAR_DEVICE void mask(KeyBlock block) {
     if constexpr (has_options(S::kMode)) {
       rows_.scale_and_cap();
-      rows_.add_biases(key);
+      rows_.add_biases(block);
+      if constexpr (!Blocks::kConsecutive) rows_.hide_blocks(block);
     }
-    key_mask_.apply(mask_memory(), rows_);
-    if (work_.is_edge(key)) rows_.mask_edge(key);
+    mask_.apply(rows_, block);
+    if (work_.is_edge(block.key)) rows_.mask_edge(block.key);
   }
 
   FAR_DEVICE void softmax(int key) {
     float maxima[S::kQueryBlocks][Matrix::kLaneRows];
     rows_.find_maxima(maxima);
     rows_.softmax(maxima);
-    if constexpr (!kCanSumOperands) rows_.sum_rounded_weights();
+    if constexpr (kTrains && !kCanSumOperands) rows_.sum_rounded_weights();
     rows_.drop(key);
   }
 
@@ -147,14 +157,14 @@ class ForwardLoop {
     });
   }
 
-  FAR_DEVICE void fetch_keys(int key) {
-    key_mask_.fetch(key);  // First, since LLVM waits between the branches for its type.
-    keys_.fetch(key_memory(), work_, args_.k, args_.head_size, key);
+  FAR_DEVICE void fetch_keys(KeyBlock block) {
+    mask_.fetch(block);  // First, since LLVM waits between the branches for its type.
+    keys_.fetch(key_memory(), work_, args_.k, args_.head_size, block.key);
   }
 
-  FAR_DEVICE void publish_keys() {
+  FAR_DEVICE void publish_keys(KeyBlock block) {
     keys_.commit(key_memory());
-    key_mask_.commit(mask_memory());
+    mask_.commit(block);
     workgroup_barrier();
   }
 
@@ -167,9 +177,9 @@ class ForwardLoop {
   }
 
   // V comes first, where the short offsets of its paired stores reach.
-  static constexpr int kLdsBytes = Values::kBytes + Keys::kBytes + Queries::kBytes + KeyMask<S>::kBytes;
+  static constexpr int kLdsBytes = Values::kBytes + Keys::kBytes + Queries::kBytes + Mask::kBytes;
   FAR_DEVICE static char *value_memory() {
-    return lds_memory<kLdsBytes, FAR_NVIDIA_LDS_BYTES(S::kHeadSize, S::kTile)>();
+    return lds_memory<kLdsBytes, FAR_NVIDIA_LDS_BYTES(S::kHeadSize, S::kTile, S::kMode == Mode::masked)>();
   }
   FAR_DEVICE static char *key_memory() { return value_memory() + Values::kBytes; }
   FAR_DEVICE static char *query_memory() { return key_memory() + Keys::kBytes; }
@@ -181,7 +191,7 @@ class ForwardLoop {
   Queries queries_;
   Keys keys_;
   Values values_;
-  KeyMask<S> key_mask_;
+  Mask mask_;
 };
 
 }  // namespace far

@@ -14,29 +14,35 @@ class KeyMask {
  public:
   static constexpr int kBytes = S::kKeys * sizeof(float);
 
-  FAR_DEVICE KeyMask(const far_forward_kernel_args &args, const Work<S> &work)
-      : work_(work), mask_(args.mask), group_(args.group), keys_(args.key_length), score_scale_(args.score_scale) {}
+  FAR_DEVICE KeyMask(const far_forward_kernel_args &args, const Work<S> &work, char *memory)
+      : work_(work),
+        memory_(memory),
+        mask_(args.mask),
+        group_(args.group),
+        keys_(args.key_length),
+        score_scale_(args.score_scale) {}
 
-  FAR_DEVICE void fetch(int first_key) {
+  FAR_DEVICE void fetch(KeyBlock block) {
     bits_ = 0;
-    if (!has_key()) return;
+    if (!has_key(block)) return;
     const char *row = Row{work_.batch, 0, work_.key_head * group_}.in(mask_);
     with_mask_element(mask_.kind, [&](auto element) {
-      bits_ = read_mask<decltype(element)>(row, mask_.key_stride, keys_, first_key + static_cast<int>(thread_index()));
+      bits_ = read_mask<decltype(element)>(row, mask_.key_stride, keys_, block.key + static_cast<int>(thread_index()));
     });
   }
 
-  FAR_DEVICE void commit(char *memory) const {
-    if (!has_key()) return;
+  FAR_DEVICE void commit(KeyBlock block) const {
+    if (!has_key(block)) return;
     with_mask_element(mask_.kind, [&](auto element) {
-      store_as(memory + thread_index() * sizeof(float), mask_bias<S::kDtype, decltype(element)>(bits_));
+      store_as(memory_ + thread_index() * sizeof(float), mask_bias<S::kDtype, decltype(element)>(bits_));
     });
   }
 
   // Scales raw scores, and adds the mask.
-  FAR_DEVICE void apply(const char *memory, WaveScores<S> &wave) const {
+  FAR_DEVICE void apply(WaveScores<S> &wave, KeyBlock block) const {
     if constexpr (kEnabled) {
-      const char *biases = memory + Matrix::first_column() * sizeof(float);
+      if (!block.is_masked) return wave.scale(score_scale_);
+      const char *biases = memory_ + Matrix::first_column() * sizeof(float);
       wave.for_each_score([&](float score, int, int, int column) {
         return score * score_scale_ + load_as<Vector<float, 2>>(biases + column / 2 * 2 * sizeof(float))[column % 2];
       });
@@ -45,9 +51,10 @@ class KeyMask {
   }
 
  private:
-  FAR_DEVICE static bool has_key() { return kEnabled && thread_index() < S::kKeys; }
+  FAR_DEVICE static bool has_key(KeyBlock block) { return kEnabled && block.is_masked && thread_index() < S::kKeys; }
 
   const Work<S> work_;
+  char *const memory_;
   Held<far_kernel_mask> mask_;
   Held<int> group_, keys_;
   Held<float> score_scale_;

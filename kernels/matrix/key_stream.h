@@ -12,7 +12,7 @@ class KeyStream : public Tile {
   FAR_DEVICE void start(const Work<S> &, const far_kernel_tensor &, int, int) {}
 
   FAR_DEVICE void fetch(char *memory, const Work<S> &work, const far_kernel_tensor &tensor, int channels, int key) {
-    Tile::fetch(memory, work.key_rows(tensor, work.key_head, key, S::kKeys, 0, channels * Tile::kOperandBytes));
+    Tile::fetch(memory, work.key_rows(tensor, work.stored_head(), key, S::kKeys, 0, channels * Tile::kOperandBytes));
   }
 };
 
@@ -46,7 +46,7 @@ class KeyStream<S, Tile, Blocks, true> : public Tile {
 
  private:
   FAR_DEVICE static KeyRows<u32> rows_at(const Work<S> &work, const far_kernel_tensor &tensor, int channels, int key) {
-    return work.key_rows(tensor, work.key_head, key, S::kKeys, 0, channels * Tile::kOperandBytes);
+    return work.key_rows(tensor, work.stored_head(), key, S::kKeys, 0, channels * Tile::kOperandBytes);
   }
 
   const char *first_row_;

@@ -136,7 +136,9 @@ class WaveRows : public WaveScores<S> {
     return copies;
   }
 
-  FAR_DEVICE float logit_scale() const { return S::kMode == Mode::plain ? logit_scale_ : 1.0f; }
+  FAR_DEVICE float logit_scale() const {
+    return S::kMode == Mode::plain || S::kMode == Mode::blocks || S::kMode == Mode::sparse ? logit_scale_ : 1.0f;
+  }
 
   FAR_DEVICE void rescale(int q, int r, float max) {
     const float shrink = weight(states[q][r].max, max, logit_scale());

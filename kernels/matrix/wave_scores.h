@@ -5,6 +5,7 @@
 #pragma once
 
 #include "arch/matrix_unit.h"
+#include "common/key_blocks.h"
 #include "common/mask.h"
 #include "common/softmax.h"
 #include "common/work.h"
@@ -97,8 +98,12 @@ class WaveScores {
 
   FAR_DEVICE static int row_index(int q, int r) { return S::first_row() + q * FAR_BLOCK + Matrix::query(r); }
 
+  FAR_DEVICE void scale(float factor) {
+    for_each_score([&](float score, int, int, int) { return score * factor; });
+  }
+
   FAR_DEVICE void scale_and_cap() {
-    for_each_score([&](float score, int, int, int) { return score * args_.score_scale; });
+    scale(args_.score_scale);
     if (args_.softcap != 0.0f) {
       FAR_OPTIONAL_BRANCH();
       for_each_score([&](float score, int, int, int) { return args_.softcap * hyperbolic_tangent(score); });
@@ -106,7 +111,8 @@ class WaveScores {
   }
 
   // ALiBi, then the user's mask. In the dK/dV problem they are those of `streamed_head`.
-  FAR_DEVICE void add_biases(int first_key, int streamed_head = 0) {
+  FAR_DEVICE void add_biases(KeyBlock block, int streamed_head = 0) {
+    const int first_key = block.key;
     if (args_.alibi_slopes) {
       FAR_OPTIONAL_BRANCH();
       if constexpr (!kHoldsOptions) find_options(streamed_head);
@@ -116,11 +122,34 @@ class WaveScores {
         return score - options_[q][r].slope * __builtin_fabsf(distance);
       });
     }
-    if (S::kMode != Mode::paged && args_.mask.kind != FAR_NO_MASK) {
+    if (S::kMode != Mode::paged && block.is_masked && args_.mask.kind != FAR_NO_MASK) {
       FAR_OPTIONAL_BRANCH();
       if constexpr (!kHoldsOptions) find_options(streamed_head);
-      with_mask_element(args_.mask.kind, [&](auto element) { add_mask<decltype(element)>(first_key); });
+      add_mask(first_key, [&](int q, int r) { return options_[q][r].mask; });
     }
+  }
+
+  // mask_row(query block, lane row) is the address of that row's first element.
+  template <class MaskRow>
+  FAR_DEVICE void add_mask(int first_key, MaskRow mask_row) {
+    with_mask_element(args_.mask.kind, [&](auto element) { add_mask_of<decltype(element)>(first_key, mask_row); });
+  }
+
+  // Applies the block mask. Steps then start at multiples of their keys.
+  FAR_DEVICE void hide_blocks(KeyBlock block, int streamed_head = 0) {
+    if (!block.is_masked || !args_.block_mask.data) return;
+    FAR_OPTIONAL_BRANCH();
+    constexpr bool kIsInOneBlock = FAR_MASK_BLOCK % (S::kKeyBlocks * FAR_BLOCK) == 0;
+    PerRow<bool> is_seen[S::kKeyBlocks];
+    for_each_row([&](int q, int r) {
+      Row row = work_.row(fresh(row_index(q, r)));
+      if constexpr (S::kIsDkDv) row.head = streamed_head;
+      FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
+        is_seen[k][q][r] = block_is_seen(args_, row, block.key + (kIsInOneBlock ? 0 : k * FAR_BLOCK));
+      }
+    });
+    for_each_score(
+        [&](float score, int q, int r, int column) { return is_seen[column / FAR_BLOCK][q][r] ? score : -kInfinity; });
   }
 
   // Removes the keys outside each row's window, and those past the end.
@@ -151,21 +180,34 @@ class WaveScores {
     });
   }
 
-  template <class Element>
-  FAR_DEVICE void add_mask(int first_key) {
+  template <class Element, class MaskRow>
+  FAR_DEVICE void add_mask_of(int first_key, MaskRow mask_row) {
     const int lane_key = fresh(first_key) + Matrix::first_column();
     const bool in_pairs =
         kLoadsNeedAlignment ? args_.mask.paired_keys && first_key % 2 == 0 : args_.mask.key_stride == sizeof(Element);
     if (in_pairs && first_key + S::kKeyBlocks * FAR_BLOCK <= args_.key_length) {
       // Even and odd elements are neighbouring columns, so each pair is one load.
-      for_each_score([&](float score, int q, int r, int column) {
-        const Element *pair = reinterpret_cast<const Element *>(options_[q][r].mask) + lane_key + column / 2 * 2;
-        return score + mask_bias<S::kDtype, Element>(load_half_of_pair(pair, column % 2));
+      add_in_parts<32 / sizeof(Element)>(lane_key, [&](int q, int r, int key, int column) {
+        const Element *pair = reinterpret_cast<const Element *>(mask_row(q, r)) + key + column / 2 * 2;
+        return mask_bias<S::kDtype, Element>(load_half_of_pair(pair, column % 2));
       });
     } else {
-      for_each_score([&](float score, int q, int r, int column) {
-        return score + mask_bias<S::kDtype, Element>(read_mask<Element>(args_, options_[q][r].mask, lane_key + column));
+      add_in_parts<4>(lane_key, [&](int q, int r, int key, int column) {
+        return mask_bias<S::kDtype, Element>(read_mask<Element>(args_, mask_row(q, r), key + column));
       });
+    }
+  }
+
+  // Adds bias(query block, lane row, lane_key, column). The masked kernel has registers to load kAtOnce of them.
+  template <int kAtOnce, class Bias>
+  FAR_DEVICE void add_in_parts(int lane_key, Bias bias) {
+    FAR_UNROLL for (int i = 0; i < S::kKeyBlocks * S::kQueryBlocks * kLaneElements; i++) {
+      const int k = i / kLaneElements / S::kQueryBlocks, q = i / kLaneElements % S::kQueryBlocks, e = i % kLaneElements;
+      scores[q][k][e] += bias(q, Matrix::lane_row(e), lane_key, k * FAR_BLOCK + Matrix::column(e));
+      if (S::kMode == Mode::masked && S::kChannelBlocks > 6 && (i + 1) % kAtOnce == 0) {
+        finish_product(scores);
+        lane_key = fresh(lane_key);
+      }
     }
   }
 

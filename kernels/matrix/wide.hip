@@ -11,7 +11,7 @@ using Plain = WideShape<kBuiltDtype, kTile, Mode::plain>;
 using General = WideShape<kBuiltDtype, kTile, Mode::general>;
 
 FAR_LOOP_ENTRY(wide, plain, WideLoop, Plain)
-FAR_LOOP_ENTRY(wide, general, WideLoop, General)
+FAR_LOOP_ENTRY(wide, general, Skipping<WideLoop>::Loop, General)
 FAR_ENTRY(wide, merge, FAR_MERGE_THREADS, far_forward_kernel_args) { merge_splits<kBuiltDtype>(args); }
 
 }  // namespace far

@@ -80,10 +80,11 @@ class WideLoop {
   // Each slab is fetched while the one before it is in use.
   FAR_DEVICE void run() {
     const Blocks blocks(args_, work_);
-    if (blocks.has(blocks.first())) fetch_score_slab(blocks.first().key, 0);
+    KeyBlock block = blocks.first();
+    if (blocks.has(block)) fetch_score_slab(block.key, 0);
     rows_.begin();
 
-    for (auto block = blocks.first(); blocks.has(block); block = blocks.after(block)) {
+    while (blocks.has(block)) {
       const int key = block.key;
       rows_.for_each_score([](float, int, int, int) { return 0.0f; });
       publish_score_slab(0);
@@ -96,7 +97,8 @@ class WideLoop {
       fetch_value_slab(key, 0);
       score();
 
-      mask(key);
+      mask(block);
+      block = blocks.after(block);
       softmax(key);
 
       FAR_UNROLL for (int slab = 0; slab < S::kValueSlabs; slab++) {
@@ -105,7 +107,7 @@ class WideLoop {
           fetch_value_slab(key, slab + 1);
         } else {
           forget_score_slab();
-          if (blocks.has(blocks.after(block))) fetch_score_slab(blocks.after(block).key, 0);
+          if (blocks.has(block)) fetch_score_slab(block.key, 0);
         }
         accumulate(slab);
       }
@@ -138,12 +140,14 @@ class WideLoop {
 
   FAR_DEVICE static int wave_key(int key) { return key + uniform(wave_index()) * S::kKeyBlocks * FAR_BLOCK; }
 
-  FAR_DEVICE void mask(int key) {
+  FAR_DEVICE void mask(KeyBlock block) {
+    const KeyBlock own = {wave_key(block.key), block.is_masked};
     if constexpr (has_options(S::kMode)) {
       rows_.scale_and_cap();
-      rows_.add_biases(wave_key(key));
+      rows_.add_biases(own);
+      rows_.hide_blocks(own);
     }
-    if (work_.is_edge(key)) rows_.mask_edge(wave_key(key));
+    if (work_.is_edge(block.key)) rows_.mask_edge(own.key);
   }
 
   // Leaves the weights in LDS, for the next barrier to publish. Every wave ends with the same maxima.

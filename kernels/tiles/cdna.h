@@ -42,6 +42,15 @@ FAR_TABLE far_tile_set far_cdna_tiles[] = {
      .decode = {.waves = 2, .query_blocks = 1, .keys = 32, .resident_queries = 1, .read_ahead = 3}},
 };
 
+FAR_TABLE far_sparse_tile_set far_cdna_sparse_tiles[] = {
+    {.head_size = 64,
+     .blocks = {.waves = 4, .query_blocks = 1, .keys = 64, .resident_queries = 1, .read_ahead = 3},
+     .sparse = {.waves = 4, .query_blocks = 2, .keys = 64, .resident_queries = 1, .read_ahead = 3}},
+    {.head_size = 128,
+     .blocks = {.waves = 4, .query_blocks = 1, .keys = 64, .resident_queries = 1, .read_ahead = 3},
+     .sparse = {.waves = 4, .query_blocks = 2, .keys = 64, .resident_queries = 1, .read_ahead = 3}},
+};
+
 FAR_TABLE far_wide_tile far_cdna_wide_tiles[] = {
     {.head_size = 384,
      .waves = 8,

@@ -42,6 +42,15 @@ FAR_TABLE far_tile_set far_nvidia_tiles[] = {
      .decode = {.waves = 1, .query_blocks = 1, .keys = 32, .resident_queries = 0, .read_ahead = 0}},
 };
 
+FAR_TABLE far_sparse_tile_set far_nvidia_sparse_tiles[] = {
+    {.head_size = 64,
+     .blocks = {.waves = 2, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 0},
+     .sparse = {.waves = 4, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 0}},
+    {.head_size = 128,
+     .blocks = {.waves = 2, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 1},
+     .sparse = {.waves = 4, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 1}},
+};
+
 /* Within the 99 KiB of shared memory that sm_86 and sm_89 give a workgroup. Estimated. */
 FAR_TABLE far_wide_tile far_nvidia_wide_tiles[] = {
     {.head_size = 384,

@@ -42,6 +42,15 @@ FAR_TABLE far_tile_set far_rdna3_tiles[] = {
      .decode = {.waves = 8, .query_blocks = 1, .keys = 32, .resident_queries = 0, .read_ahead = 1}},
 };
 
+FAR_TABLE far_sparse_tile_set far_rdna3_sparse_tiles[] = {
+    {.head_size = 64,
+     .blocks = {.waves = 4, .query_blocks = 1, .keys = 64, .resident_queries = 1, .read_ahead = 2},
+     .sparse = {.waves = 8, .query_blocks = 1, .keys = 64, .resident_queries = 1, .read_ahead = 2}},
+    {.head_size = 128,
+     .blocks = {.waves = 4, .query_blocks = 1, .keys = 32, .resident_queries = 1, .read_ahead = 2},
+     .sparse = {.waves = 8, .query_blocks = 1, .keys = 64, .resident_queries = 1, .read_ahead = 2}},
+};
+
 FAR_TABLE far_wide_tile far_rdna3_wide_tiles[] = {
     {.head_size = 384,
      .waves = 8,

@@ -42,6 +42,15 @@ FAR_TABLE far_tile_set far_rdna4_tiles[] = {
      .decode = {.waves = 8, .query_blocks = 1, .keys = 32, .resident_queries = 1, .read_ahead = 1}},
 };
 
+FAR_TABLE far_sparse_tile_set far_rdna4_sparse_tiles[] = {
+    {.head_size = 64,
+     .blocks = {.waves = 4, .query_blocks = 1, .keys = 64, .resident_queries = 1, .read_ahead = 3},
+     .sparse = {.waves = 8, .query_blocks = 1, .keys = 64, .resident_queries = 1, .read_ahead = 3}},
+    {.head_size = 128,
+     .blocks = {.waves = 4, .query_blocks = 1, .keys = 64, .resident_queries = 1, .read_ahead = 3},
+     .sparse = {.waves = 8, .query_blocks = 1, .keys = 64, .resident_queries = 1, .read_ahead = 3}},
+};
+
 FAR_TABLE far_wide_tile far_rdna4_wide_tiles[] = {
     {.head_size = 384,
      .waves = 8,

@@ -26,10 +26,16 @@ typedef struct far_tile {
 
 typedef struct far_tile_set {
   int head_size;
-  far_tile plain;   /* The key-mask kernel has this tile too. */
+  far_tile plain;   /* The key_mask and masked kernels have this tile too. */
   far_tile general; /* The paged kernels have these two. */
   far_tile decode;
 } far_tile_set;
+
+/* For the kernels that choose their keys for each tile: of FAR_MASK_BLOCK rows, and of FAR_SPARSE_ROWS. */
+typedef struct far_sparse_tile_set {
+  int head_size;
+  far_tile blocks, sparse;
+} far_sparse_tile_set;
 
 /* matrix/wide.hip: the waves share all rows, and divide a step's keys, then its channels. */
 typedef struct far_wide_tile {
@@ -57,6 +63,11 @@ typedef struct far_vector_tile_set {
   far_vector_tile general;
   far_vector_tile decode;
 } far_vector_tile_set;
+
+typedef struct far_vector_sparse_tile_set {
+  int head_size;
+  far_vector_tile blocks, sparse;
+} far_vector_sparse_tile_set;
 
 /* matrix/backward.hip: each wave, or each pair of waves, owns some queries or some keys. The others are streamed. */
 typedef struct far_backward_tile {
@@ -96,9 +107,12 @@ typedef struct far_alternatives {
 #define FAR_NVIDIA_ROWS(rows, columns) FAR_NVIDIA_ROWS_OF(2, rows, columns)
 #define FAR_LARGER(a, b) ((a) > (b) ? (a) : (b))
 
-/* Q, K, V and one step of a key mask. */
-#define FAR_NVIDIA_LDS_BYTES(head_size, tile) \
-  (FAR_NVIDIA_ROWS((tile).waves * (tile).query_blocks * FAR_BLOCK + 2 * (tile).keys, head_size) + 4 * (tile).keys)
+#define FAR_TILE_ROWS(tile) ((tile).waves * (tile).query_blocks * FAR_BLOCK)
+
+/* Q, K and V; then one step of a key mask, or of a mask with rows, and where each of those starts. */
+#define FAR_NVIDIA_LDS_BYTES(head_size, tile, has_row_mask)            \
+  (FAR_NVIDIA_ROWS(FAR_TILE_ROWS(tile) + 2 * (tile).keys, head_size) + \
+   ((has_row_mask) ? FAR_NVIDIA_ROWS(FAR_TILE_ROWS(tile), (tile).keys) + 8 * FAR_TILE_ROWS(tile) : 4 * (tile).keys))
 
 /* The buffers, then the weights and one float per row and wave. */
 #define FAR_NVIDIA_WIDE_LDS_BYTES(tile)                                                                               \

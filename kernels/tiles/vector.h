@@ -57,6 +57,19 @@ FAR_TABLE far_vector_tile_set far_vector_tiles[] = {
      .decode = FAR_VECTOR_DECODE_TILE(1)},
 };
 
+FAR_TABLE far_vector_sparse_tile_set far_vector_sparse_tiles[] = {
+    {.head_size = 64,
+     .blocks =
+         {.threads = 128, .row_lanes = 8, .thread_rows = 4, .thread_keys = 8, .score_chunks = 4, .value_chunks = 4},
+     .sparse =
+         {.threads = 128, .row_lanes = 8, .thread_rows = 8, .thread_keys = 8, .score_chunks = 2, .value_chunks = 4}},
+    {.head_size = 128,
+     .blocks =
+         {.threads = 128, .row_lanes = 16, .thread_rows = 8, .thread_keys = 4, .score_chunks = 4, .value_chunks = 2},
+     .sparse =
+         {.threads = 256, .row_lanes = 16, .thread_rows = 8, .thread_keys = 4, .score_chunks = 4, .value_chunks = 4}},
+};
+
 /* By the larger head size. Estimated likewise. */
 FAR_TABLE far_vector_backward_tile_set far_vector_backward_tiles[] = {
     {.head_size = 64,

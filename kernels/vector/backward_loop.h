@@ -45,7 +45,7 @@ class VectorBackwardLoop {
     const Steps<S> steps(args_, work_);
     if (steps.has(steps.first())) fetch(steps.first());
 
-    for (Step step = steps.first(); steps.has(step); step = steps.after(step)) {
+    for (Step step = steps.first(); steps.has(step);) {
       typename Products::Scores ds;  // dP, then dP - delta, then dS.
       derivatives_.commit();
       products_.score(thread_.scores, stationary_[0], streamed(0, step),
@@ -63,8 +63,9 @@ class VectorBackwardLoop {
       } else {
         residues_.add(ds);
       }
-      const Step next = steps.has(steps.after(step)) ? steps.after(step) : step;  // After the last step, in vain.
-      products_.accumulate(sums_[0], ds, streamed(0, step), [&] { fetch(next); });
+      const Step next = steps.after(step), fetched = steps.has(next) ? next : step;  // After the last step, in vain.
+      products_.accumulate(sums_[0], ds, streamed(0, step), [&] { fetch(fetched); });
+      step = next;
     }
     if constexpr (!S::kIsDkDv) subtract_residues();
     FAR_UNROLL for (int which = 0; which < kGradients; which++) store(which);

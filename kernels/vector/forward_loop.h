@@ -25,22 +25,19 @@ class VectorLoop {
 
   FAR_DEVICE void run() {
     const Blocks blocks(args_, work_);
-    if (blocks.has(blocks.first())) products_.fetch_score_slab(queries_, keys(blocks.first().key));
+    KeyBlock block = blocks.first();
+    if (blocks.has(block)) products_.fetch_score_slab(queries_, keys(block.key));
     rows_.begin();
 
-    for (auto block = blocks.first(); blocks.has(block); block = blocks.after(block)) {
+    while (blocks.has(block)) {
       const int key = block.key;
       products_.score(rows_.scores, queries_, keys(key), [&] { products_.fetch_value_slab(values(key)); });
-
-      rows_.scale_and_cap();
-      rows_.add_biases(key);
-      if (work_.is_edge(key)) rows_.mask_edge(key);
-
+      mask(block);
       rows_.softmax();
-      rows_.drop(key);
+      if constexpr (has_options(S::kMode)) rows_.drop(key);
 
-      // After the last step, the fetch is in vain.
-      const int next = blocks.has(blocks.after(block)) ? blocks.after(block).key : key;
+      block = blocks.after(block);
+      const int next = blocks.has(block) ? block.key : key;  // After the last step, the fetch is in vain.
       products_.accumulate(rows_.out, rows_.scores, values(key),
                            [&] { products_.fetch_score_slab(queries_, keys(next)); });
     }
@@ -48,8 +45,18 @@ class VectorLoop {
   }
 
  private:
-  FAR_DEVICE StreamedRows keys(int key) const { return {k_, args_.head_size, work_.key_head, key}; }
-  FAR_DEVICE StreamedRows values(int key) const { return {v_, args_.value_head_size, work_.key_head, key}; }
+  FAR_DEVICE void mask(KeyBlock block) {
+    rows_.scale_and_cap();
+    if constexpr (has_options(S::kMode)) {
+      rows_.add_biases(block);
+      if constexpr (!Blocks::kConsecutive) rows_.hide_blocks(block);
+    }
+    if constexpr (S::kMode == Mode::sparse) rows_.weigh_summaries(block);
+    if (work_.is_edge(block.key)) rows_.mask_edge(block.key);
+  }
+
+  FAR_DEVICE StreamedRows keys(int key) const { return {k_, args_.head_size, work_.stored_head(), key}; }
+  FAR_DEVICE StreamedRows values(int key) const { return {v_, args_.value_head_size, work_.stored_head(), key}; }
 
   FAR_DEVICE static char *memory() {
     return lds_memory<Products::kBytes + S::kRows * sizeof(RowOptions),

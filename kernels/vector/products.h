@@ -12,7 +12,7 @@
 namespace far {
 
 template <class S>
-concept VectorLoopShape = WorkShape<S> && has_options(S::kMode) && requires(int r) {
+concept VectorLoopShape = WorkShape<S> && requires(int r) {
   typename S::Word;            // A Words.
   typename S::KeyColumns;      // How a row's lanes divide the keys,
   typename S::ChannelColumns;  // and the channels: each a Columns.

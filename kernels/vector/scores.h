@@ -6,7 +6,7 @@
 
 #include "common/mask.h"
 #include "common/softmax.h"
-#include "common/work.h"
+#include "common/summaries.h"
 
 namespace far {
 
@@ -43,13 +43,40 @@ class ThreadScores {
 
   FAR_DEVICE void scale_and_cap() {
     for_each_row([&](int r) { update_row(r, [&](float score, int) { return score * args_.score_scale; }); });
-    if (args_.softcap != 0.0f) cap();
+    if (has_options(S::kMode) && args_.softcap != 0.0f) cap();
   }
 
   // ALiBi, then the user's mask. In the dK/dV problem they are those of `streamed_head`.
-  FAR_DEVICE void add_biases(int step_key, int streamed_head = 0) {
-    if (args_.alibi_slopes) add_alibi(step_key, streamed_head);
-    if (S::kMode != Mode::paged && args_.mask.kind != FAR_NO_MASK) add_mask(step_key, S::kIsDkDv ? streamed_head : 0);
+  FAR_DEVICE void add_biases(KeyBlock block, int streamed_head = 0) {
+    if (args_.alibi_slopes) add_alibi(block.key, streamed_head);
+    if (S::kMode != Mode::paged && block.is_masked && args_.mask.kind != FAR_NO_MASK) {
+      add_mask(block.key, S::kIsDkDv ? streamed_head : 0);
+    }
+  }
+
+  // Applies the block mask. Steps then start at multiples of their keys.
+  FAR_DEVICE void hide_blocks(KeyBlock block, int streamed_head = 0) {
+    if (!block.is_masked || !args_.block_mask.data) return;
+    FAR_OPTIONAL_BRANCH();
+    static_assert(FAR_MASK_BLOCK % (2 * S::kRowLanes) == 0 &&
+                  (S::kKeys % FAR_MASK_BLOCK == 0 || FAR_MASK_BLOCK % S::kKeys == 0));
+    for_each_row([&](int r) {
+      Row row = work_.row(S::row_index(r) + fresh(0));
+      if constexpr (S::kIsDkDv) row.head = streamed_head;
+      update_row(r, [&](float score, int k) {
+        const int key = block.key + Keys::further(k) / FAR_MASK_BLOCK * FAR_MASK_BLOCK;
+        return block_is_seen(args_, row, key) ? score : -kInfinity;
+      });
+      FAR_UNROLL for (int k = 0; k < S::kThreadKeys; k++) { FAR_OPAQUE("v", scores[r][k]); }  // As in add_mask().
+    });
+  }
+
+  FAR_DEVICE void weigh_summaries(KeyBlock block) {
+    if (block.key >= args_.order.summary_keys) return;
+    FAR_OPTIONAL_BRANCH();
+    const SummaryBiases biases(work_, block, Keys::first(fresh(S::row_lane())), FAR_LOG_CLUSTER);
+    for_each_row(
+        [&](int r) { update_row(r, [&](float score, int k) { return score + biases.at(Keys::further(k)); }); });
   }
 
   // Removes the keys outside each row's window, and those past the end.

@@ -79,6 +79,7 @@ FAR_DEVICE Results<SIM_CDNA> mfma(const Operand<SIM_CDNA, Element> &a, const Ope
 
 }  // namespace sim
 
+#define FAR_ATOMIC_ADD sim_add_in_lds
 #define __builtin_amdgcn_workgroup_id_x sim_block
 #define __builtin_amdgcn_workitem_id_x sim_thread
 #define __builtin_amdgcn_s_barrier sim_barrier

@@ -195,11 +195,13 @@ class Device(c_api.Device):
         self.build = functools.partial(code_object, machine, target, kernels=kernels)
 
     def launch(self, name, args):
-        try:
-            return super().launch(name, args)
-        except c_api.FarError as error:
-            missing = re.search(r"cannot open .*/(\w+)_(\w+)_d(\d+)\.hsaco", str(error))
-            if not missing:
-                raise
-        self.build(*missing.groups())
-        return super().launch(name, args)
+        built = set()
+        while True:
+            try:
+                return super().launch(name, args)
+            except c_api.FarError as error:
+                missing = re.search(r"cannot open .*/(\w+)_(\w+)_d(\d+)\.hsaco", str(error))
+                if not missing or missing[0] in built:
+                    raise
+            self.build(*missing.groups())
+            built.add(missing[0])

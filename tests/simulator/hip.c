@@ -262,9 +262,11 @@ int hipModuleLaunchKernel(const sim_kernel *kernel, unsigned blocks, unsigned gr
                    : blocks;
   sim_args copy = {0};
   memcpy(&copy, args,
-         strstr(kernel->name, "backward_") ? sizeof copy.backward
-         : strstr(kernel->name, "append_") ? sizeof copy.append
-                                           : sizeof copy.forward);
+         strstr(kernel->name, "backward_")                                     ? sizeof copy.backward
+         : strstr(kernel->name, "append_")                                     ? sizeof copy.append
+         : strstr(kernel->name, "survey_")                                     ? sizeof copy.survey
+         : strstr(kernel->name, "sparse_") && !strstr(kernel->name, "attend_") ? sizeof copy.sparse
+                                                                               : sizeof copy.forward);
   pthread_mutex_lock(&machine_lock);
   const char *fault = to_run ? sim_run(kernel, blocks - to_run, blocks, &copy) : NULL;
   const int code = fault ? fail(LAUNCH_FAILURE, fault) : 0;

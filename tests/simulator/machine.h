@@ -30,6 +30,8 @@ typedef union sim_args {
   far_forward_kernel_args forward;
   far_backward_kernel_args backward;
   far_append_kernel_args append;
+  far_survey_kernel_args survey;
+  far_sparse_kernel_args sparse;
 } sim_args;
 
 typedef struct sim_kernel {

@@ -48,9 +48,9 @@ bool sim_free(void *start) {
 
 /* ---- LDS ---- */
 
-enum { SEVERAL = SIM_MOST_THREADS + 1 };
+enum { SEVERAL = SIM_MOST_THREADS + 1, ATOMICS };
 
-/* For each 16 bits, who has used them since the last barrier: nobody (0), a thread's index + 1, or SEVERAL. */
+/* For each 16 bits, who has used them since the last barrier: nobody (0), a thread's index + 1, SEVERAL or ATOMICS. */
 static struct users {
   uint16_t reader, writer;
 } users[LDS_BYTES / 2];
@@ -79,8 +79,7 @@ static void claim_lds(uintptr_t start) {
   if (lds.bytes) memset((void *)lds.start, POISON, lds.bytes);
 }
 
-static void check_for_race(size_t offset, size_t bytes, bool store) {
-  const uint16_t self = (uint16_t)(sim_thread() + 1);
+static void check_for_race(size_t offset, size_t bytes, bool store, uint16_t self) {
   for (struct users *used = &users[offset / 2]; used < &users[(offset + bytes + 1) / 2]; used++) {
     if ((used->writer && used->writer != self) || (store && used->reader && used->reader != self)) {
       sim_fault("LDS race: %s at byte %zu, which another thread has %s since the last barrier",
@@ -92,6 +91,12 @@ static void check_for_race(size_t offset, size_t bytes, bool store) {
       used->reader = used->reader && used->reader != self ? SEVERAL : self;
     }
   }
+}
+
+void sim_add_in_lds(unsigned *sum, unsigned term) {
+  if (!holds(lds, (uintptr_t)sum, sizeof *sum)) sim_fault("atomic addition outside LDS, at %p", (void *)sum);
+  check_for_race((uintptr_t)sum - lds.start, sizeof *sum, true, ATOMICS);
+  *sum += term;
 }
 
 /* Where tests may collect LDS accesses, as banks.py reads them. Those past the room are only counted. */
@@ -114,7 +119,7 @@ static void check_memory(uintptr_t start, size_t bytes, bool store) {
   const char *access = store ? "store" : "load";
   if (!lds.bytes) claim_lds(start);
   if (holds(lds, start, bytes)) {
-    check_for_race(start - lds.start, bytes, store);
+    check_for_race(start - lds.start, bytes, store, (uint16_t)(sim_thread() + 1));
     trace(start - lds.start, bytes, store);
   } else {
     const struct buffer *buffer = find_buffer(start, bytes);

@@ -21,6 +21,10 @@ FAR_DEVICE unsigned sim_shuffle(unsigned value, unsigned source_lane) {
 FAR_DEVICE int sim_first_lane(int value) { return static_cast<int>(sim_shuffle(value, 0)); }
 FAR_DEVICE unsigned long long sim_ballot(bool condition) { return __ballot_sync(0xffffffff, condition); }
 
+FAR_DEVICE void sim_add_in_lds(unsigned *sum, unsigned term) { atomicAdd(sum, term); }
+#define __builtin_popcount __popc
+#define __builtin_ctz(bits) (__ffs(bits) - 1)
+
 FAR_DEVICE unsigned short sim_round_to_fp16(float value) { return __half_as_ushort(__float2half_rn(value)); }
 FAR_DEVICE float sim_widen_fp16(unsigned short bits) { return __half2float(__ushort_as_half(bits)); }
 FAR_DEVICE float sim_dot2(unsigned a, unsigned b, float sum) {

@@ -18,6 +18,9 @@ int sim_first_lane(int value);
 unsigned long long sim_ballot(int condition);
 void sim_multiply_add(sim_family family, int bf16, const void *a, const void *b, float *sum);
 
+/* Additions may meet each other, but no load or store. */
+void sim_add_in_lds(unsigned *sum, unsigned term);
+
 unsigned short sim_round_to_fp16(float value);
 float sim_widen_fp16(unsigned short bits);
 float sim_dot2(unsigned a, unsigned b, float sum);

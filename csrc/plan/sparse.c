@@ -1,0 +1,156 @@
+/* Sparse attention: the stages that order the tokens and choose the blocks, and then the loop. See kernels/sparse/. */
+#include "plan/sparse.h"
+
+#include "base/sparse.h"
+#include "plan/kernel_args.h"
+#include "plan/variants.h"
+
+enum { LARGE_NODE = 1024 /* Tokens, beyond which a split gets the larger workgroup. */ };
+
+static int64_t all_heads(const far_forward_args *args) { return args->batch * args->key_heads; }
+static int64_t row_bytes(const far_forward_args *args) { return args->head_size * far_dtype_bytes(args->dtype); }
+
+/* Summaries, and then keys. */
+static far_tensor carve_ordered(far_workspace *workspace, const far_forward_args *args, int64_t keys) {
+  const int64_t head_stride = keys * args->head_size;
+  return (far_tensor){far_carve(workspace, all_heads(args) * keys * row_bytes(args)), args->key_heads * head_stride,
+                      args->head_size, head_stride};
+}
+
+static far_sparse_side carve_side(far_workspace *workspace, const far_forward_args *args, int64_t tokens) {
+  const int64_t all_tokens = all_heads(args) * tokens;
+  far_sparse_side side = {.tokens = (int)tokens};
+  side.extents = far_carve(workspace, args->batch * (int64_t)sizeof(far_order_extent));
+  side.order = far_carve(workspace, all_tokens * (int64_t)sizeof(int));
+  side.next_order = far_carve(workspace, all_tokens * (int64_t)sizeof(int));
+  side.bins = far_carve(workspace, all_tokens);
+  side.landmarks = far_carve(workspace, all_heads(args) * FAR_FEATURES * row_bytes(args));
+  return side;
+}
+
+/* Fills what all stages are told, and the loop's problem. Returns the bytes of workspace. */
+static size_t lay_out(const far_forward_args *args, far_sparse_kernel_args *kernel, far_forward_args *ordered) {
+  far_workspace workspace = {args->workspace, args->workspace_bytes, 0};
+  const int64_t heads = all_heads(args), rows = args->query_length * far_group(args);
+  const int64_t tiles = far_divide_up(rows, FAR_SPARSE_ROWS), blocks = far_divide_up(args->key_length, FAR_SPARSE_KEYS);
+  const int64_t summary_steps = far_divide_up(blocks, FAR_WORD_STEPS);
+  const int64_t tile_words = far_divide_up(summary_steps + blocks, FAR_WORD_STEPS);
+  *kernel = (far_sparse_kernel_args){far_describe_problem(args, false), .key_blocks = (int)blocks, .keep = args->keep};
+  far_sparse_side *sides = kernel->sides;
+  sides[FAR_ROW_SIDE] = carve_side(&workspace, args, rows);
+  sides[FAR_KEY_SIDE] = carve_side(&workspace, args, args->key_length);
+  sides[FAR_ROW_SIDE].protected_tokens = args->protected_queries;
+  sides[FAR_KEY_SIDE].protected_tokens = args->protected_keys;
+  kernel->key_lengths = far_carve(&workspace, args->batch * (int64_t)sizeof(int));
+  kernel->block_bonuses = far_carve(&workspace, heads * blocks * (int64_t)sizeof(float));
+  kernel->block_means = far_carve(&workspace, heads * blocks * row_bytes(args));
+  kernel->row_means =
+      far_carve(&workspace, heads * tiles * (FAR_SPARSE_ROWS / FAR_CLUSTER) * args->head_size * (int64_t)sizeof(float));
+  kernel->problem.row_tiles = (int)tiles;
+  kernel->problem.order.summary_keys = (int)(summary_steps * FAR_SPARSE_KEYS);
+  kernel->problem.visits =
+      (far_kernel_visits){far_carve(&workspace, heads * tiles * tile_words * (int64_t)sizeof(far_visit_word)),
+                          (int)(args->key_heads * tiles), (int)tiles, (int)tile_words};
+
+  /* The features are dead by the time that K and V are gathered. */
+  far_workspace features = workspace;
+  for (int i = 0; i < 2; i++) sides[i].features = far_carve(&features, heads * sides[i].tokens * FAR_FEATURES * 2);
+  *ordered = *args;
+  ordered->key_length = kernel->problem.order.summary_keys + args->key_length;
+  ordered->k = carve_ordered(&workspace, args, ordered->key_length);
+  ordered->v = carve_ordered(&workspace, args, ordered->key_length);
+  ordered->mask = (far_mask){0};
+  ordered->key_lengths = kernel->key_lengths;
+  kernel->ordered_k = far_describe_tensor(&ordered->k, args->dtype);
+  kernel->ordered_v = far_describe_tensor(&ordered->v, args->dtype);
+  return FAR_LARGER(workspace.used, features.used);
+}
+
+/* The costs were measured on an H200. A vector unit takes several times as long over a score, but not over the rest. */
+bool far_sparse_pays_on(const far_gpu_facts *gpu, const far_forward_args *args) {
+  const bool on_matrix_unit = far_sparse_variant(gpu->family, args).object->source == FAR_SOURCE_SPARSE;
+  const double scores = (on_matrix_unit ? 128.0 : 32.0) / (double)args->head_size;
+  const far_grouping_cost cost = {1000 * scores, 1e6 * gpu->multiprocessors * scores};
+  if (args->always_prepares || !far_sparse_pays(args, cost)) return args->always_prepares != 0;
+  far_sparse_kernel_args kernel;
+  far_forward_args ordered;
+  const int64_t rows = far_rows(far_query_extents(args)) + 2 * far_rows(far_key_extents(args));
+  return lay_out(args, &kernel, &ordered) <= (size_t)(rows * row_bytes(args));
+}
+
+typedef struct stages {
+  far_plan *plan;
+  const far_variant *variant;
+  far_sparse_kernel_args kernel;
+} stages;
+
+/* With so many workgroups for each head of either side. */
+static void add_stage(stages *all, far_entry entry, int64_t for_rows, int64_t for_keys) {
+  const far_forward_kernel_args *problem = &all->kernel.problem;
+  all->kernel.sides[FAR_ROW_SIDE].blocks = (int)for_rows;
+  all->kernel.sides[FAR_KEY_SIDE].blocks = (int)for_keys;
+  const int64_t blocks = (for_rows + for_keys) * problem->batch * problem->key_heads;
+  FAR_ADD_STAGE(all->plan, all->variant, entry, far_plan_items(blocks, 1, &all->variant->entries[entry]), all->kernel);
+}
+
+/* Sets the side's level, and returns its nodes: none once they would be clusters. */
+static int64_t enter_level(far_sparse_side *side, int unit, int level) {
+  int unit_level = 0;
+  while (unit << unit_level < side->tokens) unit_level++;
+  side->level = level;
+  side->span = level < unit_level ? 0 : unit >> (level - unit_level);
+  if (level < unit_level) return INT64_C(1) << level;
+  return side->span > FAR_CLUSTER ? far_divide_up(side->tokens, side->span) : 0;
+}
+
+static void add_splits(stages *all) {
+  far_sparse_side *sides = all->kernel.sides;
+  const int most_tokens = FAR_LARGER(sides[FAR_ROW_SIDE].tokens, sides[FAR_KEY_SIDE].tokens);
+  for (int level = 0;; level++) {
+    const int64_t nodes[2] = {[FAR_ROW_SIDE] = enter_level(&sides[FAR_ROW_SIDE], FAR_SPARSE_ROWS, level),
+                              [FAR_KEY_SIDE] = enter_level(&sides[FAR_KEY_SIDE], FAR_SPARSE_KEYS, level)};
+    if (nodes[0] + nodes[1] == 0) return;
+    add_stage(all, most_tokens >> level > LARGE_NODE ? FAR_LARGE_SPLIT : FAR_SPLIT, nodes[FAR_ROW_SIDE],
+              nodes[FAR_KEY_SIDE]);
+    for (int i = 0; i < 2; i++) {
+      if (nodes[i] > 0) FAR_SWAP(int *, sides[i].order, sides[i].next_order);
+    }
+  }
+}
+
+static void add_ordering(stages *all, const far_forward_args *args) {
+  const far_sparse_kernel_args *kernel = &all->kernel;
+  const int64_t items = FAR_ROW_KERNEL_THREADS / (row_bytes(args) / 16); /* A thread takes a chunk of one. */
+  const int64_t tiles = kernel->problem.row_tiles;
+  add_stage(all, FAR_BEGIN, 1, 1);
+  add_stage(all, FAR_LANDMARKS, FAR_FEATURES / items, FAR_FEATURES / items);
+  add_stage(all, FAR_PROJECT, far_divide_up(kernel->sides[FAR_ROW_SIDE].tokens, FAR_PROJECTED_TOKENS),
+            far_divide_up(args->key_length, FAR_PROJECTED_TOKENS));
+  add_splits(all);
+  add_stage(all, FAR_GATHER, far_divide_up(tiles * (FAR_SPARSE_ROWS / FAR_CLUSTER), items),
+            far_divide_up(kernel->problem.order.summary_keys, items)); /* Two to a block, as there are K and V. */
+  add_stage(all, FAR_ROUTE, tiles, 0);
+}
+
+static bool plan_sparse(const far_gpu_facts *gpu, const far_call *call, far_plan *plan) {
+  const far_forward_args *args = call->forward;
+  if (args->keep == 0) return false;
+  const far_variant variant = far_sparse_variant(gpu->family, args);
+  stages all = {.plan = plan, .variant = &variant};
+  far_forward_args ordered;
+  plan->workspace_bytes = lay_out(args, &all.kernel, &ordered);
+  add_ordering(&all, args);
+  plan->preparing = plan->count;
+
+  /* Launches are cut as for exact attention, which is what a tile with a protected row does. */
+  far_forward_kernel_args loop = far_describe_problem(&ordered, variant.object->source == FAR_SOURCE_SPARSE);
+  const far_grid grid =
+      far_plan_loop(&(far_loop){gpu, &variant, FAR_ATTEND, .streamed_heads = 1, .products = 2}, &ordered, &loop);
+  const far_sparse_side *rows = &all.kernel.sides[FAR_ROW_SIDE];
+  loop.visits = all.kernel.problem.visits;
+  loop.order = (far_kernel_order){rows->order, rows->extents, all.kernel.problem.order.summary_keys};
+  FAR_ADD_STAGE(plan, &variant, FAR_ATTEND, grid, loop);
+  return true;
+}
+
+const far_planner far_sparse_planner = {FAR_FORWARD_PASS, plan_sparse, NULL};

@@ -1,0 +1,26 @@
+// The stages of a sparse call that need no matrix unit. In order, a call runs begin, landmarks, project, a split for
+// each level, gather, route and attend.
+#pragma once
+
+#include "sparse/begin.h"
+#include "sparse/gather.h"
+#include "sparse/route.h"
+#include "sparse/split.h"
+
+#define FAR_SPARSE_ENTRIES(source)                                                                               \
+  FAR_ENTRY(source, begin, FAR_LARGE_SPLIT_THREADS, far_sparse_kernel_args) { begin_order(FAR_IN_PLACE(args)); } \
+  FAR_ENTRY(source, landmarks, FAR_ROW_KERNEL_THREADS, far_sparse_kernel_args) {                                 \
+    find_landmarks<kBuiltDtype, FAR_HEAD_SIZE>(FAR_IN_PLACE(args));                                              \
+  }                                                                                                              \
+  FAR_ENTRY(source, large_split, FAR_LARGE_SPLIT_THREADS, far_sparse_kernel_args) {                              \
+    Split<FAR_LARGE_SPLIT_THREADS>(FAR_IN_PLACE(args)).run();                                                    \
+  }                                                                                                              \
+  FAR_ENTRY(source, split, FAR_SPLIT_THREADS, far_sparse_kernel_args) {                                          \
+    Split<FAR_SPLIT_THREADS>(FAR_IN_PLACE(args)).run();                                                          \
+  }                                                                                                              \
+  FAR_ENTRY(source, gather, FAR_ROW_KERNEL_THREADS, far_sparse_kernel_args) {                                    \
+    Gather<kBuiltDtype, FAR_HEAD_SIZE>(FAR_IN_PLACE(args)).run();                                                \
+  }                                                                                                              \
+  FAR_ENTRY(source, route, FAR_ROW_KERNEL_THREADS, far_sparse_kernel_args) {                                     \
+    Route<kBuiltDtype, FAR_HEAD_SIZE>(FAR_IN_PLACE(args)).run();                                                 \
+  }
