@@ -132,7 +132,9 @@ class WaveScores {
   // mask_row(query block, lane row) is the address of that row's first element.
   template <class MaskRow>
   FAR_DEVICE void add_mask(int first_key, MaskRow mask_row) {
-    with_mask_element(args_.mask.kind, [&](auto element) { add_mask_of<decltype(element)>(first_key, mask_row); });
+    add_mask_of<BoolMask>(FAR_BOOL_MASK, first_key, mask_row);
+    add_mask_of<HalfMask>(FAR_HALF_MASK, first_key, mask_row);
+    add_mask_of<FloatMask>(FAR_FLOAT_MASK, first_key, mask_row);
   }
 
   // Applies the block mask. Steps then start at multiples of their keys.
@@ -180,33 +182,32 @@ class WaveScores {
     });
   }
 
+  // Each way is a branch of its own, with no `else`: in a chain of them LLVM keeps a second copy of the scores.
   template <class Element, class MaskRow>
-  FAR_DEVICE void add_mask_of(int first_key, MaskRow mask_row) {
-    const int lane_key = fresh(first_key) + Matrix::first_column();
-    const bool in_pairs =
+  FAR_DEVICE void add_mask_of(int kind, int first_key, MaskRow mask_row) {
+    const bool is_paired =
         kLoadsNeedAlignment ? args_.mask.paired_keys && first_key % 2 == 0 : args_.mask.key_stride == sizeof(Element);
-    if (in_pairs && first_key + S::kKeyBlocks * FAR_BLOCK <= args_.key_length) {
-      // Even and odd elements are neighbouring columns, so each pair is one load.
-      add_in_parts<32 / sizeof(Element)>(lane_key, [&](int q, int r, int key, int column) {
-        const Element *pair = reinterpret_cast<const Element *>(mask_row(q, r)) + key + column / 2 * 2;
-        return mask_bias<S::kDtype, Element>(load_half_of_pair(pair, column % 2));
-      });
-    } else {
-      add_in_parts<4>(lane_key, [&](int q, int r, int key, int column) {
-        return mask_bias<S::kDtype, Element>(read_mask<Element>(args_, mask_row(q, r), key + column));
+    const bool in_pairs = is_paired && first_key + S::kKeyBlocks * FAR_BLOCK <= args_.key_length;
+    int way = args_.mask.kind != kind ? 0 : in_pairs ? 1 : 2;
+    FAR_OPAQUE("s", way);
+    if (way == 1) {  // Even and odd elements are neighbouring columns, so each pair is one load.
+      const int lane_key = fresh(first_key) + Matrix::first_column();
+      for_each_score([&](float score, int q, int r, int column) {
+        const Element *pair = reinterpret_cast<const Element *>(mask_row(q, r)) + lane_key + column / 2 * 2;
+        return score + mask_bias<S::kDtype, Element>(load_half_of_pair(pair, column % 2));
       });
     }
-  }
-
-  // Adds bias(query block, lane row, lane_key, column). The masked kernel has registers to load kAtOnce of them.
-  template <int kAtOnce, class Bias>
-  FAR_DEVICE void add_in_parts(int lane_key, Bias bias) {
-    FAR_UNROLL for (int i = 0; i < S::kKeyBlocks * S::kQueryBlocks * kLaneElements; i++) {
-      const int k = i / kLaneElements / S::kQueryBlocks, q = i / kLaneElements % S::kQueryBlocks, e = i % kLaneElements;
-      scores[q][k][e] += bias(q, Matrix::lane_row(e), lane_key, k * FAR_BLOCK + Matrix::column(e));
-      if (S::kMode == Mode::masked && S::kChannelBlocks > 6 && (i + 1) % kAtOnce == 0) {
-        finish_product(scores);
-        lane_key = fresh(lane_key);
+    FAR_OPAQUE("s", way);
+    if (way == 2) {
+      FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
+        const int lane_key = fresh(first_key) + Matrix::first_column() + k * FAR_BLOCK;
+        FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
+          FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
+            const u32 bits = read_mask<Element>(args_, mask_row(q, Matrix::lane_row(e)), lane_key + Matrix::column(e));
+            scores[q][k][e] += mask_bias<S::kDtype, Element>(bits);
+          }
+        }
+        if constexpr (S::kMode == Mode::masked) finish_product(scores);  // It has registers for one block's addresses.
       }
     }
   }
