@@ -77,3 +77,8 @@ far_status far_cpu_run_job(const far_cpu_job *job, far_error *error) {
   free(memory);
   return FAR_OK;
 }
+
+far_status far_cpu_out_of_memory(size_t bytes, const char *purpose, far_error *error) {
+  return FAR_FAIL(error, FAR_OUT_OF_MEMORY, "cannot allocate %llu bytes for %s on the CPU", (unsigned long long)bytes,
+                  purpose);
+}

@@ -20,4 +20,6 @@ int64_t far_cpu_worthwhile_threads(const far_forward_args *args, double work);
 
 far_status far_cpu_run_job(const far_cpu_job *job, far_error *error);
 
+far_status far_cpu_out_of_memory(size_t bytes, const char *purpose, far_error *error);
+
 #endif

@@ -7,6 +7,7 @@
 
 #include "cpu/job.h"
 #include "cpu/plan.h"
+#include "cpu/sparse_plan.h"
 
 typedef struct far_cpu_kernel {
   const char *names[3]; /* By far_dtype. */
@@ -17,13 +18,23 @@ typedef struct far_cpu_kernel {
   void (*merge_splits)(const far_cpu_plan *plan, void *scratch);
 } far_cpu_kernel;
 
+/* One of the two stages of sparse attention. See sparse_plan.h. */
+typedef struct far_cpu_sparse_kernel {
+  const char *names[3];
+  size_t (*scratch_bytes)(const far_cpu_sparse_plan *plan);
+  void (*run_task)(const void *plan, int64_t index, void *scratch);
+} far_cpu_sparse_kernel;
+
 #define FAR_CPU_KERNEL_NAMES(stem) {"cpu/" stem "_fp16", "cpu/" stem "_bf16", "cpu/" stem "_fp32"}
 
 /* By far_cpu_method. */
 extern const far_cpu_kernel far_cpu_kernels_portable[FAR_CPU_METHODS];
+extern const far_cpu_sparse_kernel far_cpu_grouping_portable, far_cpu_sparse_portable;
 #if defined(__x86_64__)
 extern const far_cpu_kernel far_cpu_kernels_avx2[FAR_CPU_METHODS], far_cpu_kernels_avx512[FAR_CPU_METHODS];
 extern const far_cpu_kernel far_cpu_kernels_avx512_bf16[FAR_CPU_METHODS]; /* For bf16 only, and not for decoding. */
+extern const far_cpu_sparse_kernel far_cpu_grouping_avx2, far_cpu_grouping_avx512;
+extern const far_cpu_sparse_kernel far_cpu_sparse_avx2, far_cpu_sparse_avx512, far_cpu_sparse_avx512_bf16;
 #endif
 
 #endif

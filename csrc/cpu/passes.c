@@ -76,11 +76,6 @@ static void merge_splits(const void *context, void *scratch) {
   }
 }
 
-static far_status out_of_memory(size_t bytes, const char *purpose, far_error *error) {
-  return FAR_FAIL(error, FAR_OUT_OF_MEMORY, "cannot allocate %llu bytes for %s on the CPU", (unsigned long long)bytes,
-                  purpose);
-}
-
 static far_status run_plans(schedule *s, far_parallel_for_fn parallel_for, far_error *error) {
   far_cpu_job job = {.parallel_for = parallel_for, .threads = s->threads, .context = s, .run_task = run_task};
   size_t partial_bytes = 0;
@@ -94,7 +89,7 @@ static far_status run_plans(schedule *s, far_parallel_for_fn parallel_for, far_e
   if (partial_bytes == 0) return far_cpu_run_job(&job, error);
 
   float *partials = malloc(partial_bytes);
-  if (!partials) return out_of_memory(partial_bytes, "partial results", error);
+  if (!partials) return far_cpu_out_of_memory(partial_bytes, "partial results", error);
   for (int64_t i = 0, used = 0; i < s->count; used += s->plans[i++].partial_floats) {
     s->plans[i].partials = partials + used;
   }
@@ -126,7 +121,7 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
   const int64_t entries = args->query_offsets || args->key_starts || args->key_lengths ? 1 : args->batch;
   const size_t plan_bytes = (size_t)(args->batch / entries) * sizeof(far_cpu_plan);
   schedule s = {.plans = malloc(plan_bytes)};
-  if (!s.plans) return out_of_memory(plan_bytes, "planning", error);
+  if (!s.plans) return far_cpu_out_of_memory(plan_bytes, "planning", error);
   for (far_cpu_method method = 0; method < FAR_CPU_METHODS; method++) {
     s.kernels[method] = choose_kernel(isa, method, args->dtype);
   }
@@ -145,6 +140,7 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
 }
 
 far_status far_cpu_forward(const far_forward_args *args, const char **kernel, far_error *error) {
+  if (args->keep != 0) return far_cpu_run_sparse(args, kernel, error);
   FAR_TRY(run_pass(args, NULL, kernel, error));
   far_cpu_clear_stray_queries(args, &args->out, args->value_head_size);
   return FAR_OK;

@@ -2,7 +2,8 @@
 #ifndef FAR_CPU_SCRATCH_H
 #define FAR_CPU_SCRATCH_H
 
-#include "cpu/kernels.h"
+#include "cpu/job.h"
+#include "cpu/spans.h"
 
 typedef struct scratch_arena {
   char *memory; /* May be NULL. */
