@@ -8,6 +8,7 @@
 #define FAR_CPU_BACKWARD_H
 
 #include "cpu/panel.h"
+#include "cpu/skipping.h"
 
 #define STRIP_ROWS FAR_CPU_ROW_GRAIN
 #define STRIP_PANELS (STRIP_ROWS / PANEL_ROWS)
@@ -250,7 +251,7 @@ ROUTINE void differentiate_panel(const far_cpu_plan *plan, const far_cpu_task *b
   multiply_by_keys(s->scores, panel->queries, width, s->keys, in_tile, args->softmax_scale);
   if (capped) cap_tile(rules, s, width, span_length(keys));
   rules.softcap = 0;
-  finish_scores(&rules, &args->mask, s->biases, &panel->layout, s->scores, keys);
+  finish_scores(&rules, args, s->biases, &panel->layout, s->scores, keys);
 
   if (!drops && !capped) differentiate(plan, s, panel, keys, in_tile.begin, first_row, false, false);
   if (!drops && capped) differentiate(plan, s, panel, keys, in_tile.begin, first_row, false, true);
@@ -292,12 +293,15 @@ INLINE void differentiate_strip(const far_cpu_plan *plan, const far_cpu_task *bl
                                 far_span rows, far_span staged) {
   const far_span panels = {rows.begin / PANEL_ROWS, divide_up(rows.end, PANEL_ROWS)};
   const far_span seen = {s->panels[panels.begin].layout.keys.begin, s->panels[panels.end - 1].layout.keys.end};
+  bool taken = false;
+  for (int64_t i = panels.begin; i < panels.end; i++) taken |= s->panels[i].layout.takes_tile;
+  if (!taken) return;
   const far_span keys = span_overlap(seen, staged);
-  if (span_length(keys) == 0) return;
   const far_span lines = span_at(keys.begin - staged.begin, span_length(keys));
 
   for (int64_t i = panels.begin; i < panels.end; i++) {
-    const far_span own = span_overlap(s->panels[i].layout.keys, keys);
+    const row_panel *layout = &s->panels[i].layout;
+    const far_span own = layout->takes_tile ? span_overlap(layout->keys, keys) : span_at(0, 0);
     if (block->makes_kv_gradients && span_length(own) < span_length(keys)) clear_weights(s, i, lines);
     if (span_length(own) > 0) differentiate_panel(plan, block, s, i, staged, own);
   }
@@ -308,6 +312,17 @@ INLINE void differentiate_strip(const far_cpu_plan *plan, const far_cpu_task *bl
 
 /* ---- A task ---- */
 
+/* Tells whether any takes the tile. */
+INLINE bool choose_gradient_panels(const far_cpu_plan *plan, const backward_scratch *s, int64_t panels, int64_t key) {
+  bool any = false;
+  for (int64_t i = 0; i < panels; i++) {
+    row_panel *layout = &s->panels[i].layout;
+    layout->takes_tile = needs_tile(plan, layout, whole_tile(plan, key));
+    any |= layout->takes_tile;
+  }
+  return any;
+}
+
 /* `block` is the task, narrowed to one block of its rows. */
 ROUTINE void differentiate_block(const far_cpu_plan *plan, const far_cpu_task *block, const backward_scratch *s) {
   const far_forward_args *args = plan->args;
@@ -316,9 +331,10 @@ ROUTINE void differentiate_block(const far_cpu_plan *plan, const far_cpu_task *b
   if (span_length(keys) == 0 && !block->makes_q_gradient) return;
 
   for (int64_t i = 0; i < panels; i++) start_gradient_panel(plan, block, s, i);
-  for (int64_t key = round_down(keys.begin, FAR_CPU_KEY_TILE); key < keys.end; key += FAR_CPU_KEY_TILE) {
+  for (int64_t key = round_down(keys.begin, plan->key_tile); key < keys.end; key += plan->key_tile) {
     if (s->biases && !stage_tile_biases(plan, s->biases, &s->panels[0].layout, key)) continue;
-    const far_span tile = span_overlap(span_at(key, FAR_CPU_KEY_TILE), keys);
+    if (!choose_gradient_panels(plan, s, panels, key)) continue;
+    const far_span tile = span_overlap(whole_tile(plan, key), keys);
     stage_tile_of(args, block, &args->k, tile, s->keys, false);
     stage_tile_of(args, block, &args->v, tile, s->values, false);
     if (WORD_ELEMENTS > 1 && block->makes_q_gradient)

@@ -16,7 +16,7 @@ far_status far_cpu_backward(const far_backward_args *args, const char **kernel, 
 
 static inline far_grouping_cost far_cpu_grouping_cost(const far_forward_args *args) {
   (void)args;
-  return (far_grouping_cost){.per_token = 300};
+  return (far_grouping_cost){.per_token = 120}; /* Measured with AVX2, at both head sizes. */
 }
 
 far_status far_cpu_append(const far_append_args *args, const char **kernel, far_error *error);

@@ -11,7 +11,7 @@
 #include "cpu/scores.h"
 #include "cpu/scratch.h"
 
-#define DECODE_KEYS 16 /* Tiles start at multiples of it, so none straddles pages. */
+#define DECODE_KEYS 16 /* Tiles start at multiples of it, so none straddles pages or a mask's blocks. */
 #define DECODE_VECTORS (DECODE_KEYS / LANES)
 
 typedef struct decode_row {
@@ -19,7 +19,7 @@ typedef struct decode_row {
   vec sum;     /* Spread over the lanes. */
   float slope;
   int32_t position;
-  const char *mask; /* NULL: none. */
+  const char *mask, *blocks; /* Its rows of the two masks, or NULL. */
   far_row_seed seed;
 } decode_row;
 
@@ -65,7 +65,8 @@ INLINE void start_decode(const far_cpu_plan *plan, const far_cpu_task *task, con
       s->rows[slot] = (decode_row){.maximum = vec_splat(INITIAL_MAXIMUM),
                                    .slope = alibi_slope(args, place),
                                    .position = (int32_t)row_position(plan, row),
-                                   .mask = mask_row(&args->mask, place)};
+                                   .mask = mask_row(&args->mask, place),
+                                   .blocks = block_mask_row(&args->block_mask, place)};
       if (has_dropout(args)) s->rows[slot].seed = seed_of_row(args, place);
     }
   }
@@ -106,7 +107,7 @@ INLINE void weigh_keys(const far_forward_args *args, const score_rules *rules, c
     const ivec numbers = lane_numbers() + (int32_t)(keys.begin + v * LANES);
     vec scores = dot_keys(query, s->tile + v * LANES * s->key_width, s->key_width) * args->softmax_scale;
     if (adjust) scores = adjust_scores(rules, scores, numbers - row->position, vec_splat(row->slope));
-    if (row->mask) scores = add_biases(scores, probabilities[v]);
+    if (row->mask || row->blocks) scores = add_biases(scores, probabilities[v]);
     probabilities[v] = vec_select(numbers < (int32_t)keys.end, scores, vec_splat(HIDDEN_SCORE));
     maximum = vec_max(probabilities[v], maximum);
   }
@@ -132,14 +133,22 @@ ROUTINE void stage_tile(const far_forward_args *args, const far_tensor *tensor, 
                tokens_of(args, tensor, sequence, next_head, next_keys));
 }
 
-/* Apart from weigh_keys, where a call to gather_biases would spill registers even without a mask. */
-ROUTINE void stage_biases(const far_cpu_plan *plan, const decode_scratch *s, int64_t slot, far_span keys) {
-  for (int64_t row = 0; row < plan->rows; row++) {
+/* Tells whether any row sees any of the keys. It is apart from weigh_keys, where a call to gather_biases would spill
+ * registers even without a mask. */
+ROUTINE bool stage_biases(const far_cpu_plan *plan, const decode_scratch *s, int64_t slot, far_span keys) {
+  ivec visible = {0};
+  for (int64_t i = 0; i < plan->rows; i++) {
+    const decode_row *row = &s->rows[slot + i];
+    const bool shown = !row->blocks || shows_key(&plan->args->block_mask, row->blocks, keys.begin);
     for (int64_t v = 0; v < DECODE_VECTORS; v++) {
       const far_span left = {keys.begin + v * LANES, keys.end};
-      s->probabilities[row * DECODE_VECTORS + v] = load_biases(&plan->args->mask, s->rows[slot + row].mask, left);
+      vec biases = vec_splat(shown ? 0 : HIDDEN_SCORE);
+      if (shown && row->mask) biases = load_biases(&plan->args->mask, row->mask, left);
+      s->probabilities[i * DECODE_VECTORS + v] = biases;
+      visible |= (biases != HIDDEN_SCORE) & (lane_numbers() < (int32_t)span_length(left));
     }
   }
+  return any_lane(visible);
 }
 
 ROUTINE void drop_keys(const far_cpu_plan *plan, const decode_scratch *s, int64_t slot, far_span keys) {
@@ -160,7 +169,7 @@ ROUTINE void run_decode_task(const far_cpu_plan *plan, const far_cpu_task *task,
   const score_rules rules = score_rules_of(args);
   const decode_scratch s = carve_decode_scratch(plan, &(scratch_arena){.memory = memory});
   const far_span keys = span_overlap(visible_keys(plan, task->rows), task->keys);
-  const bool drops = has_dropout(args);
+  const bool drops = has_dropout(args), masked = args->mask.data || args->block_mask.data;
 
   start_decode(plan, task, &s);
   for (int64_t key = round_down(keys.begin, DECODE_KEYS); key < keys.end; key += DECODE_KEYS) {
@@ -171,7 +180,7 @@ ROUTINE void run_decode_task(const far_cpu_plan *plan, const far_cpu_task *task,
       const int64_t next_head = last ? task->heads.begin : head + 1;
       const far_span next_tile = last ? span_overlap(span_at(tile.end, DECODE_KEYS), keys) : tile;
 
-      if (args->mask.data) stage_biases(plan, &s, slot, tile);
+      if (masked && !stage_biases(plan, &s, slot, tile)) continue;
       stage_tile(args, &args->k, &s, &task->sequence, head, tile, next_head, next_tile);
       for (int64_t row = 0; row < plan->rows; row++) {
         weigh_keys(args, &rules, &s, slot + row, tile, s.probabilities + row * DECODE_VECTORS);

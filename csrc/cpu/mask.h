@@ -13,6 +13,16 @@ INLINE const char *mask_row(const far_mask *mask, token_place place) {
   return (const char *)mask->data + offset * element_bytes(mask->dtype);
 }
 
+/* The block mask's element for a query and the first block of keys. */
+INLINE const char *block_mask_row(const far_mask *blocks, token_place place) {
+  place.token /= FAR_MASK_BLOCK;
+  return mask_row(blocks, place);
+}
+
+INLINE bool shows_key(const far_mask *blocks, const char *row, int64_t key) {
+  return row[key / FAR_MASK_BLOCK * blocks->key_stride] != 0;
+}
+
 /* Whether all the rows of a key head have the same biases, as under key padding. */
 INLINE bool is_key_mask(const far_cpu_plan *plan) {
   const far_mask *mask = &plan->args->mask;

@@ -20,11 +20,13 @@ typedef struct row_panel {
   panel_line slopes;
   ivec row_positions[PANEL_VECTORS];
   lane_seeds seeds[PANEL_VECTORS];
-  const char *mask_rows[PANEL_ROWS];
+  const char *mask_rows[PANEL_ROWS], *block_rows[PANEL_ROWS];
   token_place places[PANEL_ROWS];
   far_span rows, positions;
-  far_span keys; /* Those of the task that any row sees. */
-  int64_t width; /* The vectors that hold rows. */
+  far_span keys;      /* Those of the task that any row sees. */
+  int64_t width;      /* The vectors that hold rows. */
+  bool blocks_differ; /* Whether its rows have several rows of the block mask, as those of a ragged block may. */
+  bool takes_tile;    /* The one that its task is at. */
 } row_panel;
 
 /* A tile of K or V, in one of the two layouts of operands.h. */
@@ -61,6 +63,7 @@ ROUTINE void describe_panel(const far_cpu_plan *plan, const far_cpu_task *task, 
   panel->positions = (far_span){row_position(plan, panel->rows.begin), row_position(plan, panel->rows.end - 1) + 1};
   panel->keys = keys_for_rows(plan, task, panel->rows);
   panel->width = divide_up(span_length(panel->rows), LANES);
+  panel->blocks_differ = false;
   for (int i = 0; i < panel->width * LANES; i++) {
     const int64_t row = min_of(first_row + i, panel->rows.end - 1);
     const token_place place = place_of_row(plan, &task->sequence, task->heads.begin, row);
@@ -68,6 +71,8 @@ ROUTINE void describe_panel(const far_cpu_plan *plan, const far_cpu_task *task, 
     panel->places[i] = place;
     panel->slopes[i / LANES][i % LANES] = alibi_slope(args, place);
     panel->mask_rows[i] = mask_row(&args->mask, place);
+    panel->block_rows[i] = block_mask_row(&args->block_mask, place);
+    panel->blocks_differ |= panel->block_rows[i] != panel->block_rows[0];
     if (drops) set_lane_seed(&panel->seeds[i / LANES], i % LANES, seed_of_row(args, place));
   }
 }
@@ -149,10 +154,20 @@ ROUTINE void adjust_tile(score_rules rules, const row_panel *panel, panel_line *
   }
 }
 
+ROUTINE void hide_blocks(const far_mask *blocks, const row_panel *panel, panel_line *scores, far_span keys) {
+  for (int64_t v = 0; v < panel->width; v++) {
+    ivec shown = {0};
+    for (int lane = 0; lane < LANES; lane++)
+      shown[lane] = -shows_key(blocks, panel->block_rows[v * LANES + lane], keys.begin);
+    for (int64_t key = 0; key < span_length(keys); key++) {
+      scores[key][v] = vec_select(shown, scores[key][v], vec_splat(HIDDEN_SCORE));
+    }
+  }
+}
+
 /* Stages a mask that all rows share for the tile from `first_key`, and tells whether it leaves any key visible. */
 INLINE bool stage_tile_biases(const far_cpu_plan *plan, key_biases *biases, const row_panel *panel, int64_t first_key) {
-  const far_span whole_tile = {first_key, min_of(first_key + FAR_CPU_KEY_TILE, plan->keys)};
-  stage_key_biases(biases, &plan->args->mask, panel->mask_rows[0], whole_tile);
+  stage_key_biases(biases, &plan->args->mask, panel->mask_rows[0], whole_tile(plan, first_key));
   return !biases->all_hidden;
 }
 
@@ -161,12 +176,13 @@ INLINE void prefetch_mask(const far_mask *mask, const key_biases *biases, const 
   if (mask->data && !biases) prefetch_row_biases(mask, panel->mask_rows, span_length(panel->rows), keys);
 }
 
-/* Applies the rules and the mask to scaled scores. */
-INLINE void finish_scores(const score_rules *rules, const far_mask *mask, const key_biases *biases,
+/* Applies the rules and the masks to scaled scores. */
+INLINE void finish_scores(const score_rules *rules, const far_forward_args *args, const key_biases *biases,
                           const row_panel *panel, panel_line *scores, far_span keys) {
   if (needs_adjusting(rules, panel->positions, keys)) adjust_tile(*rules, panel, scores, keys);
   if (biases && !biases->all_zero) add_key_biases(scores, panel->width, biases, keys);
-  if (mask->data && !biases) add_row_biases(scores, panel->width, mask, panel->mask_rows, keys);
+  if (args->mask.data && !biases) add_row_biases(scores, panel->width, &args->mask, panel->mask_rows, keys);
+  if (panel->blocks_differ) hide_blocks(&args->block_mask, panel, scores, keys);
 }
 
 #endif

@@ -19,6 +19,9 @@ enum {
   CUT_HEAD_PRODUCTS = 7,
 };
 
+_Static_assert(FAR_CPU_ROW_GRAIN == FAR_MASK_BLOCK && FAR_CPU_KEY_TILE >= FAR_MASK_BLOCK,
+               "a block of a block mask is one grain of rows, and fits in a tile of keys");
+
 static int64_t mean_head_size(const far_forward_args *args) { return (args->head_size + args->value_head_size) / 2; }
 
 static int64_t all_heads(const far_cpu_plan *plan) { return plan->batches * plan->args->key_heads; }
@@ -34,6 +37,10 @@ far_cpu_plan far_cpu_start_plan(const far_forward_args *args, const far_backward
                        .keys = sequence.keys,
                        .group = args->query_heads / args->key_heads};
   plan.rows = plan.queries * plan.group;
+  plan.key_tile = args->block_mask.data ? FAR_MASK_BLOCK : FAR_CPU_KEY_TILE;
+  if (args->block_mask.data && args->block_mask.head_stride != 0) {
+    plan.unfolded_rows = round_down(plan.queries, FAR_MASK_BLOCK) * plan.group;
+  }
   if (plan.rows == 0 && (!gradients || plan.keys == 0)) return plan;
   const int64_t keys = gradients ? plan.keys : span_length(visible_keys(&plan, span_at(0, plan.rows)));
   const double per_head = (double)(plan.rows + TRANSFER_COST) * (double)(keys + TRANSFER_COST);
@@ -44,12 +51,12 @@ far_cpu_plan far_cpu_start_plan(const far_forward_args *args, const far_backward
 static void split_keys(far_cpu_plan *plan, double share) {
   const far_span keys = visible_keys(plan, span_at(0, plan->rows));
   const int64_t heads = all_heads(plan);
-  plan->first_key = round_down(keys.begin, FAR_CPU_KEY_TILE);
+  plan->first_key = round_down(keys.begin, plan->key_tile);
   const int64_t length = max_of(keys.end - plan->first_key, 1);
 
   int64_t wanted = (int64_t)(share * (double)min_of(WANTED_SPLIT_TASKS, MAX_PARTIAL_ROWS / plan->rows)) / heads;
   wanted = plan->rows > FAR_CPU_ROW_GRAIN ? 1 : max_of(min_of(wanted, length / MIN_SPLIT_KEYS), 1);
-  plan->split_keys = round_up(divide_up(length, wanted), FAR_CPU_KEY_TILE);
+  plan->split_keys = round_up(divide_up(length, wanted), plan->key_tile);
   plan->splits = divide_up(length, plan->split_keys);
   const int64_t row_floats = plan->args->value_head_size + FAR_CPU_STATE_FLOATS;
   if (plan->splits > 1) plan->partial_floats = heads * plan->rows * plan->splits * row_floats;
@@ -104,9 +111,9 @@ static void cut_backward(far_cpu_plan *plan, double share, int64_t threads, int6
   plan->method = FAR_CPU_BACKWARD;
   plan->whole_heads = prefers_whole_heads(plan, share, threads);
   const int64_t blocks = plan->whole_heads ? 1 : divide_up(wanted_tasks, all_heads(plan));
-  const int64_t tiles = divide_up(plan->keys, FAR_CPU_KEY_TILE);
+  const int64_t tiles = divide_up(plan->keys, plan->key_tile);
   cut_rows(plan, blocks);
-  plan->split_keys = FAR_CPU_KEY_TILE * block_size(tiles, tiles, blocks);
+  plan->split_keys = plan->key_tile * block_size(tiles, tiles, blocks);
   plan->splits = divide_up(plan->keys, plan->split_keys);
   plan->tasks = all_heads(plan) * (plan->whole_heads ? 1 : plan->splits + plan->row_blocks);
 }

@@ -1,6 +1,9 @@
 /* How batch entries of equal lengths are cut into tasks.
  *
  * The query heads that share a key head are folded into its rows: row = query * group + head in the group.
+ * Under a block mask that differs between heads, each whole block of queries is taken head by head instead, so that a
+ * panel skips all that its own head's mask hides.
+ *
  * The thread count decides only how panels, tiles and heads are dealt into tasks. All that affects rounding (the
  * kernel, panels, key tiles and the forward pass's key splits) follows from the problem alone, so results do not depend
  * on the thread count. */
@@ -11,7 +14,7 @@
 
 /* A task's rows start at a multiple of this, which every instruction set's panel divides. */
 #define FAR_CPU_ROW_GRAIN 64
-/* The keys of one step in the tiled and backward kernels. Tiles and key splits start at multiples of it. */
+/* The most keys of one step in the tiled and backward kernels. */
 #define FAR_CPU_KEY_TILE 96
 /* A row's softmax state in the partial results: its maximum and its two sums. */
 #define FAR_CPU_STATE_FLOATS 3
@@ -30,6 +33,8 @@ typedef struct far_cpu_plan {
   int64_t queries, keys; /* Of each entry. */
   int64_t group;         /* Query heads per key head. */
   int64_t rows;          /* Per key head. */
+  int64_t unfolded_rows; /* The first rows, which are [block of queries, head in the group, query in the block]. */
+  int64_t key_tile;      /* The keys of one step. Tiles and key splits start at multiples of it. */
   double work;           /* About how many elements one product multiplies. */
 
   far_cpu_method method;
@@ -70,22 +75,32 @@ void far_cpu_cut_plan(far_cpu_plan *plan, double share, int64_t threads);
 
 far_cpu_task far_cpu_task_at(const far_cpu_plan *plan, int64_t index);
 
+static inline int64_t query_of_row(const far_cpu_plan *plan, int64_t row) {
+  if (row >= plan->unfolded_rows) return row / plan->group;
+  return round_down(row / plan->group, FAR_MASK_BLOCK) + row % FAR_MASK_BLOCK;
+}
+
 /* The key position at which a row's query sits. */
 static inline int64_t row_position(const far_cpu_plan *plan, int64_t row) {
-  return row / plan->group + plan->keys - plan->queries;
+  return query_of_row(plan, row) + plan->keys - plan->queries;
 }
 
 static inline token_place place_of_row(const far_cpu_plan *plan, const far_sequence *sequence, int64_t key_head,
                                        int64_t row) {
-  return (token_place){sequence->batch, sequence->first_query + row / plan->group,
-                       key_head * plan->group + row % plan->group};
+  const int64_t head = (row < plan->unfolded_rows ? row / FAR_MASK_BLOCK : row) % plan->group;
+  return (token_place){sequence->batch, sequence->first_query + query_of_row(plan, row), key_head * plan->group + head};
 }
 
-/* The keys that at least one of the rows sees. Neither end is negative. */
+/* The keys that at least one of the rows sees. Neither end is negative. The rows are whole grains or lie within one, so
+ * the first has the earliest query and the last the latest. */
 static inline far_span visible_keys(const far_cpu_plan *plan, far_span rows) {
   const int64_t begin = row_position(plan, rows.begin) - plan->args->window_left;
   const int64_t end = row_position(plan, rows.end - 1) + plan->args->window_right + 1;
   return (far_span){max_of(begin, 0), max_of(min_of(end, plan->keys), 0)};
+}
+
+static inline far_span whole_tile(const far_cpu_plan *plan, int64_t first_key) {
+  return (far_span){first_key, min_of(first_key + plan->key_tile, plan->keys)};
 }
 
 #endif

@@ -3,6 +3,7 @@
 #define FAR_CPU_TILED_H
 
 #include "cpu/panel_softmax.h"
+#include "cpu/skipping.h"
 
 ROUTINE size_t tiled_scratch_bytes(const far_cpu_plan *plan) {
   scratch_arena arena = {0};
@@ -38,17 +39,28 @@ ROUTINE void drop_tile(const row_panel *panel, panel_line *words, far_span keys,
 INLINE void attend_panel(const far_forward_args *args, const score_rules *rules, const tiled_scratch *s,
                          panel_state *panel, far_span staged) {
   const row_panel *layout = &panel->layout;
+  if (!layout->takes_tile) return;
   const far_span keys = span_overlap(staged, layout->keys);
-  if (span_length(keys) == 0) return;
   const far_span in_tile = span_at(keys.begin - staged.begin, span_length(keys));
   panel_line rescale;
 
   prefetch_mask(&args->mask, s->biases, layout, keys);
   multiply_by_keys(s->scores, panel->queries, layout->width, s->keys, in_tile, args->softmax_scale);
-  finish_scores(rules, &args->mask, s->biases, layout, s->scores, keys);
+  finish_scores(rules, args, s->biases, layout, s->scores, keys);
   softmax_tile(panel, s->scores, span_length(keys), rescale);
   if (has_dropout(args)) drop_tile(layout, s->scores, keys, far_dropout_threshold(args));
   add_weighted_values(panel->outputs, s->scores, layout->width, s->values, in_tile, rescale);
+}
+
+/* Tells whether any takes the tile. */
+INLINE bool choose_panels(const far_cpu_plan *plan, const tiled_scratch *s, int64_t panels, int64_t key) {
+  bool any = false;
+  for (int64_t i = 0; i < panels; i++) {
+    row_panel *layout = &s->panels[i].layout;
+    layout->takes_tile = needs_tile(plan, layout, whole_tile(plan, key));
+    any |= layout->takes_tile;
+  }
+  return any;
 }
 
 ROUTINE void run_tiled_task(const far_cpu_plan *plan, const far_cpu_task *task, void *memory) {
@@ -62,9 +74,10 @@ ROUTINE void run_tiled_task(const far_cpu_plan *plan, const far_cpu_task *task, 
     describe_panel(plan, task, task->rows.begin + i * PANEL_ROWS, &s.panels[i].layout);
     start_panel(args, &s, i);
   }
-  for (int64_t key = round_down(keys.begin, FAR_CPU_KEY_TILE); key < keys.end; key += FAR_CPU_KEY_TILE) {
+  for (int64_t key = round_down(keys.begin, plan->key_tile); key < keys.end; key += plan->key_tile) {
     if (s.biases && !stage_tile_biases(plan, s.biases, &s.panels[0].layout, key)) continue;
-    const far_span tile = span_overlap(span_at(key, FAR_CPU_KEY_TILE), keys);
+    if (!choose_panels(plan, &s, panels, key)) continue;
+    const far_span tile = span_overlap(whole_tile(plan, key), keys);
     stage_tile_of(args, task, &args->k, tile, s.keys, false);
     stage_tile_of(args, task, &args->v, tile, s.values, true);
     for (int64_t i = 0; i < panels; i++) attend_panel(args, &rules, &s, &s.panels[i], tile);

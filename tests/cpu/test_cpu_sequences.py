@@ -10,23 +10,9 @@ from support.sequence_cases import CacheCase, PackedCase
 
 from flash_attn_rocm import flash_attn_varlen_func, flash_attn_with_kvcache
 
-each_isa = pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
-
-
-def assert_same_for_any_threads(compute):
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append(compute())
-    finally:
-        torch.set_num_threads(before)
-    for result in results[1:]:
-        torch.testing.assert_close(result, results[0], rtol=0, atol=0, equal_nan=True)
-
 
 # One thread takes a head whole, and more cut it up.
-@each_isa
+@pytest.mark.usefixtures("each_isa")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     "case",
@@ -38,13 +24,12 @@ def assert_same_for_any_threads(compute):
     ],
     ids=str,
 )
-def test_gradients_do_not_depend_on_the_thread_count(case, dtype, isa, monkeypatch):
-    monkeypatch.setenv("FLASH_ATTN_ROCM_CPU_ISA", isa)
+def test_gradients_do_not_depend_on_the_thread_count(case, dtype, assert_same_for_any_threads):
     arguments = (case, *case.inputs(dtype), *case.result_gradients(dtype))
     assert_same_for_any_threads(lambda: torch_api.gradients(*arguments))
 
 
-@each_isa
+@pytest.mark.usefixtures("each_isa")
 @pytest.mark.parametrize(
     "case",
     [
@@ -54,8 +39,7 @@ def test_gradients_do_not_depend_on_the_thread_count(case, dtype, isa, monkeypat
     ],
     ids=str,
 )
-def test_ragged_results_do_not_depend_on_the_thread_count(case, isa, monkeypatch):
-    monkeypatch.setenv("FLASH_ATTN_ROCM_CPU_ISA", isa)
+def test_ragged_results_do_not_depend_on_the_thread_count(case, assert_same_for_any_threads):
 
     def results_and_caches():
         tensors, options = case.inputs(torch.float32)
@@ -129,9 +113,8 @@ def test_pages_behind_the_window_may_be_freed(queries):
     assert torch.equal(flash_attn_with_kvcache(*tensors, **options), expected)
 
 
-@each_isa
-def test_rows_without_keys_add_nothing_to_gradients(isa, monkeypatch):
-    monkeypatch.setenv("FLASH_ATTN_ROCM_CPU_ISA", isa)
+@pytest.mark.usefixtures("each_isa")
+def test_rows_without_keys_add_nothing_to_gradients(assert_same_for_any_threads):
     case = Case("empty-rows", 75, 40, 24, causal=True, lse_gradient=True)
     (tensors, options), (of_out, of_lse) = case.inputs(torch.bfloat16), case.result_gradients(torch.bfloat16)
     clean = torch_api.gradients(case, tensors, options, of_out, of_lse)
