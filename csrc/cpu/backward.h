@@ -153,6 +153,7 @@ ROUTINE void start_gradient_panel(const far_cpu_plan *plan, const far_cpu_task *
     lane_tokens tokens;
     find_rows(plan, panel, v, &tokens);
     load_transposed(panel->queries, v, tokens.q, dtype, size);
+    measure_queries(plan->args, &panel->layout, panel->queries, v);
     load_transposed(panel->out_gradients, v, tokens.out_gradient, dtype, value_size);
     if (plan->args->out_remainder)
       panel->delta[v] += times_out_gradients(plan->args, s, panel, v, tokens.out_remainder);
@@ -294,14 +295,14 @@ INLINE void differentiate_strip(const far_cpu_plan *plan, const far_cpu_task *bl
   const far_span panels = {rows.begin / PANEL_ROWS, divide_up(rows.end, PANEL_ROWS)};
   const far_span seen = {s->panels[panels.begin].layout.keys.begin, s->panels[panels.end - 1].layout.keys.end};
   bool taken = false;
-  for (int64_t i = panels.begin; i < panels.end; i++) taken |= s->panels[i].layout.takes_tile;
+  for (int64_t i = panels.begin; i < panels.end; i++) taken |= s->panels[i].layout.survey != HIDES_ALL;
   if (!taken) return;
   const far_span keys = span_overlap(seen, staged);
   const far_span lines = span_at(keys.begin - staged.begin, span_length(keys));
 
   for (int64_t i = panels.begin; i < panels.end; i++) {
     const row_panel *layout = &s->panels[i].layout;
-    const far_span own = layout->takes_tile ? span_overlap(layout->keys, keys) : span_at(0, 0);
+    const far_span own = layout->survey != HIDES_ALL ? span_overlap(layout->keys, keys) : span_at(0, 0);
     if (block->makes_kv_gradients && span_length(own) < span_length(keys)) clear_weights(s, i, lines);
     if (span_length(own) > 0) differentiate_panel(plan, block, s, i, staged, own);
   }
@@ -312,13 +313,15 @@ INLINE void differentiate_strip(const far_cpu_plan *plan, const far_cpu_task *bl
 
 /* ---- A task ---- */
 
-/* Tells whether any takes the tile. */
-INLINE bool choose_gradient_panels(const far_cpu_plan *plan, const backward_scratch *s, int64_t panels, int64_t key) {
+/* Leaves each panel's survey, and tells whether any takes the tile. */
+INLINE bool choose_gradient_panels(tile_offer offer, const backward_scratch *s, int64_t panels) {
   bool any = false;
-  for (int64_t i = 0; i < panels; i++) {
-    row_panel *layout = &s->panels[i].layout;
-    layout->takes_tile = needs_tile(plan, layout, whole_tile(plan, key));
-    any |= layout->takes_tile;
+  for (gradient_panel *panel = s->panels; panel < s->panels + panels; panel++) {
+    row_panel *layout = &panel->layout;
+    const float survey = survey_panel(&offer, layout);
+    const bool skips = is_faint(survey) && is_outweighed(&offer, layout, survey, panel->lse, panel->lse_remainder);
+    layout->survey = skips ? HIDES_ALL : survey;
+    any |= layout->survey != HIDES_ALL;
   }
   return any;
 }
@@ -332,9 +335,9 @@ ROUTINE void differentiate_block(const far_cpu_plan *plan, const far_cpu_task *b
 
   for (int64_t i = 0; i < panels; i++) start_gradient_panel(plan, block, s, i);
   for (int64_t key = round_down(keys.begin, plan->key_tile); key < keys.end; key += plan->key_tile) {
-    if (s->biases && !stage_tile_biases(plan, s->biases, &s->panels[0].layout, key)) continue;
-    if (!choose_gradient_panels(plan, s, panels, key)) continue;
-    const far_span tile = span_overlap(whole_tile(plan, key), keys);
+    const tile_offer offer = offer_tile(plan, block, s->biases, &s->panels[0].layout, key);
+    if (!choose_gradient_panels(offer, s, panels)) continue;
+    const far_span tile = span_overlap(offer.keys, keys);
     stage_tile_of(args, block, &args->k, tile, s->keys, false);
     stage_tile_of(args, block, &args->v, tile, s->values, false);
     if (WORD_ELEMENTS > 1 && block->makes_q_gradient)
@@ -376,7 +379,8 @@ ROUTINE void run_backward_task(const far_cpu_plan *plan, const far_cpu_task *tas
   write_key_gradient(args, task, &s.v, &plan->gradients->v_gradient, kept_scale(args));
 }
 
-#define BACKWARD_KERNEL(isa) \
-  [FAR_CPU_BACKWARD] = {FAR_CPU_KERNEL_NAMES("backward_" isa), backward_scratch_bytes, run_backward_task, NULL}
+#define BACKWARD_KERNEL(isa)                                                                                    \
+  [FAR_CPU_BACKWARD] = {FAR_CPU_KERNEL_NAMES("backward_" isa), backward_scratch_bytes, run_backward_task, NULL, \
+                        PANEL_ROWS}
 
 #endif

@@ -205,6 +205,6 @@ ROUTINE void run_decode_task(const far_cpu_plan *plan, const far_cpu_task *task,
 }
 
 #define DECODE_KERNEL(isa) \
-  [FAR_CPU_DECODE] = {FAR_CPU_KERNEL_NAMES("decode_" isa), decode_scratch_bytes, run_decode_task, merge_splits}
+  [FAR_CPU_DECODE] = {FAR_CPU_KERNEL_NAMES("decode_" isa), decode_scratch_bytes, run_decode_task, merge_splits, 0}
 
 #endif

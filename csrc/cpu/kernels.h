@@ -16,6 +16,7 @@ typedef struct far_cpu_kernel {
   void (*run_task)(const far_cpu_plan *plan, const far_cpu_task *task, void *scratch);
   /* Runs after every task of a plan with partial results. NULL in a backward kernel. */
   void (*merge_splits)(const far_cpu_plan *plan, void *scratch);
+  int64_t panel_rows; /* 0 in a kernel without panels. */
 } far_cpu_kernel;
 
 /* One of the two stages of sparse attention. See sparse_plan.h. */

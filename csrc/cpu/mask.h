@@ -23,12 +23,6 @@ INLINE bool shows_key(const far_mask *blocks, const char *row, int64_t key) {
   return row[key / FAR_MASK_BLOCK * blocks->key_stride] != 0;
 }
 
-/* Whether all the rows of a key head have the same biases, as under key padding. */
-INLINE bool is_key_mask(const far_cpu_plan *plan) {
-  const far_mask *mask = &plan->args->mask;
-  return mask->data && mask->query_stride == 0 && (mask->head_stride == 0 || plan->group == 1);
-}
-
 /* LANES neighbouring elements. */
 INLINE vec load_dense_biases(const char *first, int32_t dtype) {
   if (dtype != FAR_BOOL) return load_elements(first, dtype, 0, LANES);

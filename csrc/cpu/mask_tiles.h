@@ -11,22 +11,13 @@ _Static_assert(FAR_CPU_KEY_TILE % LANES == 0, "a tile's biases fill whole vector
 typedef struct key_biases {
   vec values[FAR_CPU_KEY_TILE / LANES];
   int64_t first_key;
-  bool all_zero, all_hidden;
 } key_biases;
 
-/* `tile` is a whole one, so that what is skipped does not depend on how rows are dealt to tasks. */
 ROUTINE void stage_key_biases(key_biases *staged, const far_mask *mask, const char *row, far_span tile) {
-  ivec non_zero = {0}, visible = {0};
   for (int64_t v = 0; v * LANES < span_length(tile); v++) {
-    const far_span keys = {tile.begin + v * LANES, tile.end};
-    const ivec present = lane_numbers() < (int32_t)span_length(keys);
-    staged->values[v] = load_biases(mask, row, keys);
-    non_zero |= present & (staged->values[v] != 0);
-    visible |= present & (staged->values[v] != HIDDEN_SCORE);
+    staged->values[v] = load_biases(mask, row, (far_span){tile.begin + v * LANES, tile.end});
   }
   staged->first_key = tile.begin;
-  staged->all_zero = !any_lane(non_zero);
-  staged->all_hidden = !any_lane(visible);
 }
 
 ROUTINE void add_key_biases(panel_line *scores, int64_t width, const key_biases *staged, far_span keys) {

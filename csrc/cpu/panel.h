@@ -6,6 +6,7 @@
 #define FAR_CPU_PANEL_H
 
 #include "cpu/dropout_lanes.h"
+#include "cpu/mask_survey.h"
 #include "cpu/mask_tiles.h"
 #include "cpu/operands.h"
 #include "cpu/scores.h"
@@ -18,15 +19,17 @@ _Static_assert(FAR_CPU_KEY_TILE % WORD_ELEMENTS == 0, "a word of keys must not s
 /* Lanes past the last row repeat it. */
 typedef struct row_panel {
   panel_line slopes;
+  panel_line query_squares; /* Their squared lengths. Only under an additive mask. */
   ivec row_positions[PANEL_VECTORS];
   lane_seeds seeds[PANEL_VECTORS];
   const char *mask_rows[PANEL_ROWS], *block_rows[PANEL_ROWS];
   token_place places[PANEL_ROWS];
   far_span rows, positions;
-  far_span keys;      /* Those of the task that any row sees. */
-  int64_t width;      /* The vectors that hold rows. */
-  bool blocks_differ; /* Whether its rows have several rows of the block mask, as those of a ragged block may. */
-  bool takes_tile;    /* The one that its task is at. */
+  far_span keys;          /* Those of the task that any row sees. */
+  int64_t width;          /* The vectors that hold rows. */
+  bool blocks_differ;     /* Whether its rows have several rows of the block mask, as those of a ragged block may. */
+  float survey;           /* Of the tile that its task is at: HIDES_ALL if the panel skips it. */
+  _Atomic float *surveys; /* NULL, or its line of the plan's. */
 } row_panel;
 
 /* A tile of K or V, in one of the two layouts of operands.h. */
@@ -63,6 +66,7 @@ ROUTINE void describe_panel(const far_cpu_plan *plan, const far_cpu_task *task, 
   panel->positions = (far_span){row_position(plan, panel->rows.begin), row_position(plan, panel->rows.end - 1) + 1};
   panel->keys = keys_for_rows(plan, task, panel->rows);
   panel->width = divide_up(span_length(panel->rows), LANES);
+  panel->surveys = surveys_of_panel(plan, task, first_row / PANEL_ROWS);
   panel->blocks_differ = false;
   for (int i = 0; i < panel->width * LANES; i++) {
     const int64_t row = min_of(first_row + i, panel->rows.end - 1);
@@ -165,23 +169,19 @@ ROUTINE void hide_blocks(const far_mask *blocks, const row_panel *panel, panel_l
   }
 }
 
-/* Stages a mask that all rows share for the tile from `first_key`, and tells whether it leaves any key visible. */
-INLINE bool stage_tile_biases(const far_cpu_plan *plan, key_biases *biases, const row_panel *panel, int64_t first_key) {
-  stage_key_biases(biases, &plan->args->mask, panel->mask_rows[0], whole_tile(plan, first_key));
-  return !biases->all_hidden;
-}
-
 /* Below, `biases` is the tile's staged mask, or NULL unless all rows share the mask. */
 INLINE void prefetch_mask(const far_mask *mask, const key_biases *biases, const row_panel *panel, far_span keys) {
-  if (mask->data && !biases) prefetch_row_biases(mask, panel->mask_rows, span_length(panel->rows), keys);
+  if (applies_biases(panel->survey) && !biases)
+    prefetch_row_biases(mask, panel->mask_rows, span_length(panel->rows), keys);
 }
 
 /* Applies the rules and the masks to scaled scores. */
 INLINE void finish_scores(const score_rules *rules, const far_forward_args *args, const key_biases *biases,
                           const row_panel *panel, panel_line *scores, far_span keys) {
   if (needs_adjusting(rules, panel->positions, keys)) adjust_tile(*rules, panel, scores, keys);
-  if (biases && !biases->all_zero) add_key_biases(scores, panel->width, biases, keys);
-  if (args->mask.data && !biases) add_row_biases(scores, panel->width, &args->mask, panel->mask_rows, keys);
+  const bool biased = applies_biases(panel->survey);
+  if (biased && biases) add_key_biases(scores, panel->width, biases, keys);
+  if (biased && !biases) add_row_biases(scores, panel->width, &args->mask, panel->mask_rows, keys);
   if (panel->blocks_differ) hide_blocks(&args->block_mask, panel, scores, keys);
 }
 

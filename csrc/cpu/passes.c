@@ -7,6 +7,8 @@
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 
+enum { MOST_SURVEYS = 1 << 24 };
+
 typedef struct schedule {
   const far_cpu_kernel *kernels[FAR_CPU_METHODS];
   far_cpu_plan *plans; /* Those with work to do, the largest first. */
@@ -99,6 +101,27 @@ static far_status run_plans(schedule *s, far_parallel_for_fn parallel_for, far_e
   return status;
 }
 
+/* Heads and passes over the keys share what they learn of a mask. Without the memory each reads it anew. */
+static _Atomic float *allocate_surveys(far_cpu_plan *plan, int64_t panel_rows) {
+  const far_forward_args *args = plan->args;
+  if (!args->mask.data || is_key_mask(plan) || panel_rows == 0) return NULL;
+  plan->panels = divide_up(plan->rows, panel_rows);
+  const int64_t lines = (args->mask.batch_stride ? args->batch : 1) * surveyed_heads(args) * plan->panels;
+  const int64_t tiles = divide_up(plan->keys, plan->key_tile);
+  if (lines == 0 || tiles == 0 || lines > MOST_SURVEYS / tiles) return NULL;
+  return calloc((size_t)(lines * tiles), sizeof(_Atomic float));
+}
+
+/* A call with a mask has one plan. */
+static far_status run_with_surveys(schedule *s, far_parallel_for_fn parallel_for, far_error *error) {
+  if (s->count != 1) return run_plans(s, parallel_for, error);
+  far_cpu_plan *plan = s->plans;
+  plan->surveys = allocate_surveys(plan, s->kernels[plan->method]->panel_rows);
+  const far_status status = run_plans(s, parallel_for, error);
+  free((void *)plan->surveys);
+  return status;
+}
+
 /* Whether a backward pass will follow that could not repeat the decode kernel's weights. It adds a score's products in
  * another order, and the last bit of a huge score changes a weight entirely. */
 static bool must_sum_like_backward(const schedule *s, const far_forward_args *args) {
@@ -127,11 +150,11 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
   }
   far_cpu_clear_stray_rows(args, gradients);
   make_plans(&s, args, gradients, entries);
-  far_status status = run_plans(&s, args->parallel_for, error);
+  far_status status = run_with_surveys(&s, args->parallel_for, error);
   if (status == FAR_OK && must_sum_like_backward(&s, args)) {
     s.sums_like_backward = true;
     make_plans(&s, args, gradients, entries);
-    status = run_plans(&s, args->parallel_for, error);
+    status = run_with_surveys(&s, args->parallel_for, error);
   }
   const far_cpu_method idle_method = gradients ? FAR_CPU_BACKWARD : FAR_CPU_TILED;
   *kernel = s.kernels[s.count > 0 ? s.plans[0].method : idle_method]->names[args->dtype];

@@ -55,6 +55,10 @@ typedef struct far_cpu_plan {
   bool sums_like_backward; /* Even a few rows take the tiled kernel, whose scores the backward pass repeats exactly. */
   float *partials;
   int64_t first_task;
+  /* NULL, or what a mask does to each panel and tile (see mask_survey.h): [batches, key_heads, panels, tiles], where
+   * the first two are 1 if the mask is the same along them. An entry is 0 until some task needs it. */
+  _Atomic float *surveys;
+  int64_t panels;
 } far_cpu_plan;
 
 typedef struct far_cpu_task {
@@ -97,6 +101,24 @@ static inline far_span visible_keys(const far_cpu_plan *plan, far_span rows) {
   const int64_t begin = row_position(plan, rows.begin) - plan->args->window_left;
   const int64_t end = row_position(plan, rows.end - 1) + plan->args->window_right + 1;
   return (far_span){max_of(begin, 0), max_of(min_of(end, plan->keys), 0)};
+}
+
+/* Whether all the rows of a key head have the same biases, as under key padding. */
+static inline bool is_key_mask(const far_cpu_plan *plan) {
+  const far_mask *mask = &plan->args->mask;
+  return mask->data && mask->query_stride == 0 && (mask->head_stride == 0 || plan->group == 1);
+}
+
+static inline int64_t surveyed_heads(const far_forward_args *args) {
+  return args->mask.head_stride ? args->key_heads : 1;
+}
+
+static inline _Atomic float *surveys_of_panel(const far_cpu_plan *plan, const far_cpu_task *task, int64_t panel) {
+  if (!plan->surveys) return NULL;
+  const far_mask *mask = &plan->args->mask;
+  const int64_t batch = mask->batch_stride ? task->sequence.batch : 0;
+  const int64_t head = batch * surveyed_heads(plan->args) + (mask->head_stride ? task->heads.begin : 0);
+  return plan->surveys + (head * plan->panels + panel) * divide_up(plan->keys, plan->key_tile);
 }
 
 static inline far_span whole_tile(const far_cpu_plan *plan, int64_t first_key) {

@@ -72,3 +72,117 @@ def test_a_head_computes_only_its_own_blocks(queries):
     assert out[:, :, 0].isnan().all()
     assert torch.equal(out[:, :, 1], clean[0][:, :, 1])
     assert torch.equal(dq[:, :, 1], clean[2][:, :, 1])
+
+
+HIDING = [False, -torch.inf, "lowest", -1e4]
+
+
+def as_mask(visible, hiding, dtype):
+    if hiding is False:
+        return visible
+    value = torch.finfo(dtype).min if hiding == "lowest" else hiding
+    return torch.full(visible.shape, -0.0, dtype=dtype).masked_fill(~visible, value)
+
+
+def documents(case, axes):
+    """Each row sees one of three stretches of keys, whose ends differ between the heads and the batch entries."""
+    shifts = 50 * torch.arange(case.batch * case.heads).view(case.batch, case.heads, 1, 1)
+    shifts = shifts[: case.batch if "b" in axes else 1, : case.heads if "h" in axes else 1]
+    of_queries = 3 * torch.arange(case.queries)[:, None] // case.queries if "q" in axes else 1
+    return of_queries == 3 * ((torch.arange(case.keys) + shifts) % case.keys) // case.keys
+
+
+MASK_CASES = [
+    (Case("shared", 150, 700, 24, batch=2, heads=2, key_heads=2), "qk"),
+    (Case("each-entry", 101, 650, 24, batch=2, heads=4, key_heads=2, dropout_p=0.2), "bqk"),
+    (Case("each-head", 101, 650, 24, batch=2, heads=4, key_heads=2, softcap=5.0), "bhqk"),
+    (Case("keys", 70, 700, 24, batch=2, heads=2, key_heads=1, alibi="per_batch"), "bk"),
+    (Case("split-keys", 30, 1700, 24, heads=2, key_heads=1), "qk"),
+    (Case("few-rows", 3, 700, 24, heads=4, key_heads=2), "hqk"),
+]
+
+
+@pytest.mark.parametrize(
+    ("hiding", "dtype"), list(zip(HIDING, [torch.bfloat16, torch.float32] * 2, strict=True)), ids=str
+)
+@pytest.mark.parametrize(("case", "axes"), MASK_CASES, ids=str)
+def test_a_mask_with_whole_tiles_is_exact(case, axes, hiding, dtype):
+    check_both_passes(case, dtype, attn_mask=as_mask(documents(case, axes), hiding, dtype))
+
+
+@pytest.mark.parametrize("hiding", [False, "lowest"])
+def test_masked_results_do_not_depend_on_the_thread_count(hiding, assert_same_for_any_threads):
+    """Under the window some rows see only hidden keys, and so need the tiles that their neighbours skip."""
+    case = Case("threads", 401, 500, 40, heads=2, key_heads=1, window_size=(150, 7))
+    tensors, options = case.inputs(torch.bfloat16)
+    options["attn_mask"] = as_mask(documents(case, "qk").roll(200, -1), hiding, torch.bfloat16)
+    assert_same_for_any_threads(lambda: both_passes(case, tensors, options))
+
+
+@each_dtype
+@pytest.mark.parametrize("hiding", HIDING, ids=str)
+@pytest.mark.parametrize("by_row", [True, False])
+def test_hidden_tiles_are_not_computed(by_row, hiding, dtype):
+    """The last 64 rows do not see the first and the last 192 keys. If the mask varies by row, the others do."""
+    case = Case("ends", 128, 576, 40, heads=2, key_heads=2)
+    (q, k, v), options = case.inputs(dtype)
+    middle = torch.arange(576) // 192 == 1
+    options["attn_mask"] = as_mask(middle | (torch.arange(128)[:, None] < 64) if by_row else middle, hiding, dtype)
+    clean = both_passes(case, (q, k, v), options)
+    v[:, ~middle] = torch.nan
+    out, _, dq, *_ = both_passes(case, (q, k, v), options)
+    assert torch.equal(out[:, 64:], clean[0][:, 64:])
+    assert torch.equal(dq[:, 64:], clean[2][:, 64:])
+    assert out[:, :64].isnan().all() == by_row
+
+
+def test_a_few_rows_do_not_compute_hidden_keys():
+    (q, k, v), _ = Case("few-rows", 2, 200, 40).inputs(torch.float32)
+    mask = torch.arange(200) < torch.tensor([[70], [96]])
+    clean = flash_attn_func(q, k, v, attn_mask=mask)
+    v[:, 96:] = torch.nan
+    assert torch.equal(flash_attn_func(q, k, v, attn_mask=mask), clean)
+
+
+@pytest.mark.parametrize("hiding", HIDING, ids=str)
+@pytest.mark.parametrize("kept", [True, False])
+@pytest.mark.parametrize("place", [(0, 96), (63, 191), (69, 202)], ids=str)
+def test_one_element_makes_a_tile_count(place, kept, hiding):
+    case = Case("one-element", 70, 203, 24)
+    visible = (torch.arange(203) < 96).repeat(70, 1) | kept
+    visible[place] = not kept
+    check_both_passes(case, torch.float32, attn_mask=as_mask(visible, hiding, torch.float32))
+
+
+@each_dtype
+def test_a_row_of_the_lowest_value_among_others_averages_v(dtype):
+    case = Case("lowest", 70, 400, 24)
+    visible = (torch.arange(400) // 96 == 1).repeat(70, 1)
+    visible[37] = False
+    mask = as_mask(visible, "lowest", dtype)
+    check_both_passes(case, dtype, attn_mask=mask)
+    (q, k, v), _ = case.inputs(dtype)
+    torch.testing.assert_close(flash_attn_func(q, k, v, attn_mask=mask)[:, 37], v.mean(1))
+
+
+@pytest.mark.parametrize("cause", ["query", "key", "negative-scale", "negative-slope"])
+def test_a_score_can_outweigh_a_faint_bias(cause):
+    """Row 5 gives all its weight to key 0, despite a bias of -2000."""
+    case = Case("outweighed", 40, 288, 16, heads=1, key_heads=1)
+    (q, k, v), options = case.inputs(torch.float32)
+    options["attn_mask"] = as_mask(torch.arange(288).expand(40, 288) >= 192, -2000.0, torch.float32)
+    if cause == "negative-slope":
+        options["alibi_slopes"] = torch.tensor([-30.0])
+    else:
+        q[..., 0] = k[..., 0] = 0
+        q[0, 5, 0, 0], k[0, 0, 0, 0] = {"query": (4000, 4), "key": (4, 4000), "negative-scale": (-128, 128)}[cause]
+        options["softmax_scale"] = -0.25 if cause == "negative-scale" else 0.25
+    out, *_, dv = both_passes(case, (q, k, v), options)
+    torch.testing.assert_close(out[:, 5], v[:, 0])
+    assert dv[:, 0].abs().max() > 0.1
+
+
+def test_a_nan_key_under_a_finite_bias_still_spoils_its_rows():
+    (q, k, v), _ = Case("nan", 40, 288, 16).inputs(torch.float32)
+    k[:, 200] = torch.nan
+    assert flash_attn_func(q, k, v, attn_mask=as_mask(torch.arange(288) < 96, "lowest", q.dtype)).isnan().all()
