@@ -96,7 +96,7 @@ def test_choosing_workloads(run):
         ("SDXL", "sdxl-self-64 sdxl-self-32 sdxl-cross"),
         ("flux-1024", "flux-1024"),
         ("vae,sd15-self-1", "sd15-self-16 vae-1024 vae-1024-fp32"),
-        ("mask", "flux-1024-padding flux-1024-bias"),
+        ("maske", "flux-1024-padding flux-1024-bias"),
     ],
 )
 def test_a_word_is_a_whole_name_or_else_a_beginning(monkeypatch, typed, chosen):

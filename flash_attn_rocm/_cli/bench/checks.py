@@ -11,6 +11,8 @@ _CHECKED_QUERIES = 16
 _POOLED_TOKENS = 64
 # 8-bit kernels err by 1% to 5% on normal data. Ignoring the workloads' key padding costs 10%.
 _MOST_ROUGH_ERROR, _MOST_ROUGH_ROW_ERROR = 0.08, 0.25
+SPARSE_QUERIES = 256  # Sparse attention's error varies much from row to row.
+_MOST_SPARSE_ERROR = 0.2  # On synthetic video, blocks of random tokens err by more.
 
 
 def _tolerance(dtype: torch.dtype, roundings: int) -> float:
@@ -20,9 +22,9 @@ def _tolerance(dtype: torch.dtype, roundings: int) -> float:
 class OutputCheck:
     """Compares a sample of queries, in every head."""
 
-    def __init__(self, inputs: Tensors, options: Options) -> None:
+    def __init__(self, inputs: Tensors, options: Options, queries: int = _CHECKED_QUERIES) -> None:
         q = inputs[0]
-        self._queries = torch.linspace(0, q.shape[1] - 1, _CHECKED_QUERIES, device=q.device).long().unique()
+        self._queries = torch.linspace(0, q.shape[1] - 1, queries, device=q.device).long().unique()
         self._expected, _ = attention(*inputs, **options, queries=self._queries, dtype=torch.float64)
 
     def __call__(self, out: torch.Tensor) -> bool:
@@ -31,6 +33,10 @@ class OutputCheck:
     def is_near(self, out: torch.Tensor) -> bool:
         """The check for a contender that quantises, or rounds its scores."""
         return self.error(out) <= _MOST_ROUGH_ERROR and self._has_rows_within(out, _MOST_ROUGH_ROW_ERROR)
+
+    def is_approximation(self, out: torch.Tensor) -> bool:
+        """The check for sparse attention, which promises nothing of one row."""
+        return self.error(out) <= _MOST_SPARSE_ERROR and bool(out.isfinite().all())
 
     def error(self, out: torch.Tensor) -> float:
         """The relative L2 error."""

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flash_attn_rocm
 from flash_attn_rocm._cli.bench import rivals
-from flash_attn_rocm._cli.bench.checks import GradientCheck, OutputCheck, PackedCheck
+from flash_attn_rocm._cli.bench.checks import SPARSE_QUERIES, GradientCheck, OutputCheck, PackedCheck
 from flash_attn_rocm._cli.bench.measure import Call
 from flash_attn_rocm._cli.bench.rivals import Attention
 from flash_attn_rocm._cli.bench.workloads import Workload
@@ -19,8 +19,9 @@ from flash_attn_rocm._selection.loop import has_own_loops, shared_loop
 
 OURS = "flash_attn_rocm"
 SHARED = "ours-shared-loop"  # Only on a GPU that has loops of its own.
+UNMASKED, EXACT = "ours-no-mask", "ours-exact"
 _MOST_MATH_SCORES = 2**28  # The math back end holds several fp32 copies of the scores.
-_COMFYUI_GROUPS = ("diffusion", "masked", "wide", "fp32")
+_COMFYUI_GROUPS = ("diffusion", "masked", "wide", "fp32", "sparse")
 _SDPA_BACKENDS = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,
     "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -60,6 +61,8 @@ def _implementations(
 ) -> Iterator[tuple[str, Attention, Tensors]]:
     """The exact ones."""
     yield OURS, functools.partial(flash_attn_rocm.flash_attn_func, **options), layouts[0]
+    if workload.block_density:  # No rival takes a block mask, and spelled out it would need a byte for each score.
+        return
     mask, is_cuda = options.get("attn_mask"), layouts[0][0].is_cuda
     absent = ("sdpa-cudnn", "sdpa-efficient") if not is_cuda else ("sdpa-math",) if workload.backward else ()
     for layout in layouts:
@@ -76,20 +79,33 @@ def _call(function: Attention, *arguments: object, **options: object) -> Call:
 
 def _our_plain_call(name: str, inputs: Tensors, options: Options, time_scale: float = 1.0) -> Contender:
     """Shows what a mask, packing or paging costs."""
-    options = options | {"attn_mask": None}
+    options = options | {"attn_mask": None, "block_mask": None}
     call = _call(flash_attn_rocm.flash_attn_func, *inputs, **options)
     return Contender(name, call, OutputCheck(inputs, options), time_scale)
 
 
 def _forward(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
-    check, layouts = OutputCheck(inputs, options), _layouts(inputs)
+    check = OutputCheck(inputs, options)
+    yield from _beside_rivals(workload, inputs, options, check)
+    if workload.mask or workload.stands_apart:
+        yield _our_plain_call(UNMASKED, inputs, options)
+
+
+def _sparse(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
+    check = OutputCheck(inputs, options, SPARSE_QUERIES)
+    call = _call(flash_attn_rocm.sparse_attn_func, *inputs, keep=workload.keep)
+    yield Contender(OURS, call, check.is_approximation, error=check.error)
+    for contender in _beside_rivals(workload, inputs, options, check):
+        yield replace(contender, name=EXACT) if contender.name == OURS else contender
+
+
+def _beside_rivals(workload: Workload, inputs: Tensors, options: Options, check: OutputCheck) -> Iterator[Contender]:
+    layouts = _layouts(inputs)
     for name, attention, layout in _implementations(workload, layouts, options):
         yield Contender(name, _call(attention, *layout), check, error=check.error)
     for name, attention in rivals.of_comfyui(options.get("attn_mask")) if workload.group in _COMFYUI_GROUPS else ():
         for layout in layouts:
             yield Contender(name, _call(attention, *layout), check.is_near, error=check.error)
-    if workload.mask:
-        yield _our_plain_call("ours-no-mask", inputs, options)
 
 
 def _backward_call(attention: Attention, inputs: Tensors, out_gradient: torch.Tensor) -> Call:
@@ -139,10 +155,13 @@ def _in_the_shared_loop(contender: Contender) -> Contender:
     return replace(contender, name=name, call=shared_loop()(contender.call))
 
 
+def _kind(workload: Workload) -> Callable[[Workload, Tensors, Options], Iterator[Contender]]:
+    if workload.backward:
+        return _backward
+    return _packed if workload.lengths else _paged if workload.page_size else _sparse if workload.keep else _forward
+
+
 def contenders(workload: Workload, device: torch.device) -> list[Contender]:
-    kind = (
-        _backward if workload.backward else _packed if workload.lengths else _paged if workload.page_size else _forward
-    )
-    found = list(kind(workload, *workload.inputs_on(device)))
+    found = list(_kind(workload)(workload, *workload.inputs_on(device)))
     ours = (x for x in found if x.name == OURS or x.name.startswith("ours-"))
     return found + list(map(_in_the_shared_loop, ours)) if has_own_loops(device) else found

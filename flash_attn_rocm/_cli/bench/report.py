@@ -4,14 +4,15 @@ import collections
 import itertools
 import platform
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 import flash_attn_rocm
-from flash_attn_rocm._cli.bench import measure
-from flash_attn_rocm._cli.bench.contenders import OURS, SHARED
+from flash_attn_rocm._cli.bench import kernels, measure
+from flash_attn_rocm._cli.bench.checks import SPARSE_QUERIES
+from flash_attn_rocm._cli.bench.contenders import EXACT, OURS, SHARED, UNMASKED
 from flash_attn_rocm._cli.bench.workloads import Workload
 from flash_attn_rocm._cli.terminal import table
 from flash_attn_rocm._selection import choices
@@ -19,6 +20,8 @@ from flash_attn_rocm._selection import choices
 FASTEST = "fastest sdpa"
 _ALL_FORWARD = "all forward"
 _SHARED_SUFFIX = SHARED.removeprefix("ours")
+_LOOPS = ((OURS, ""), (SHARED, ", shared loop"))
+_SYNTHETIC = f"The input is synthetic video, so the error, on {SPARSE_QUERIES} queries of every head, is not a model's."
 
 Ratios = dict[str, dict[str, list[float]]]  # By group and rival, one for each shape.
 
@@ -28,6 +31,7 @@ class Result:
     seconds: float
     extra_bytes: int | None
     error: float | None = None  # Relative L2, against fp64.
+    kernels: Sequence[str] = ()  # Those of ours that one call runs.
 
 
 @dataclass
@@ -49,6 +53,13 @@ class Outcome:
         }
         sdpa = [ratio for name, ratio in ratios.items() if name.startswith("sdpa-")]
         return ratios | {FASTEST: min(sdpa)} if sdpa else ratios
+
+    def remark(self, name: str) -> str:
+        """Marks the rows of sparse_attn_func."""
+        if not self.workload.keep or name not in (OURS, SHARED):
+            return ""
+        how = "approximate" if kernels.any_sparse(self.results[name].kernels) else "ran exact"
+        return f" (keep {self.workload.keep:g}, {how})"
 
 
 def describe(device: torch.device) -> str:
@@ -96,7 +107,7 @@ def section(outcome: Outcome) -> str:
     unit, work = ("GB/s", workload.bytes_moved / 1e9) if workload.queries == 1 else ("TFLOP/s", workload.flops / 1e12)
     rows = [
         (
-            name,
+            name + outcome.remark(name),
             f"{result.seconds * 1e3:.4f}",
             f"{work / result.seconds:.3f}",
             "unknown" if result.extra_bytes is None else f"{result.extra_bytes / 2**20:.2f}",
@@ -106,6 +117,8 @@ def section(outcome: Outcome) -> str:
         for name, result in outcome.results.items()
     ]
     notes = [f"- our kernels: {', '.join(outcome.kernels)}"] if outcome.kernels else []
+    notes += [f"- {unit} counts the work that is skipped, too."] * (workload.stands_apart and bool(rows))
+    notes += [f"- {_SYNTHETIC}"] * bool(workload.grid and rows)
     notes += [f"- {name}: {reason}" for name, reason in sorted(outcome.left_out.items())]
     parts = (
         f"### {workload.name} ({workload.group}, {workload.flops / 1e9:.3g} GFLOP)",
@@ -117,9 +130,9 @@ def section(outcome: Outcome) -> str:
 
 def ratios_by_group(outcomes: Sequence[Outcome]) -> Ratios:
     ratios: Ratios = collections.defaultdict(lambda: collections.defaultdict(list))
-    for outcome in outcomes:
+    for outcome in (x for x in outcomes if not x.workload.stands_apart):
         groups = [outcome.workload.group, *[_ALL_FORWARD] * (not outcome.workload.backward)]
-        for group, (ours, label) in itertools.product(groups, ((OURS, ""), (SHARED, ", shared loop"))):
+        for group, (ours, label) in itertools.product(groups, _LOOPS):
             for name, ratio in outcome.ratios(ours).items():
                 ratios[group + label][name].append(ratio)
     return {group: ratios[group] for group in sorted(ratios, key=lambda group: group.startswith(_ALL_FORWARD))}
@@ -132,3 +145,29 @@ def summary(ratios: Ratios) -> str:
     rivals = list(dict.fromkeys(name for group in ratios.values() for name in group))
     rows = ((group, *(cell(ratios[group].get(name, [])) for name in rivals)) for group in ratios)
     return f"### Geomean ratio (lowest, number of shapes)\n\n{table(('group', *rivals), *rows)}"
+
+
+def _gains_of(outcome: Outcome) -> Iterator[tuple[str, ...]]:
+    workload = outcome.workload
+    for ours, label in _LOOPS:
+        if gain := outcome.ratios(ours).get(EXACT if workload.keep else UNMASKED):
+            result = outcome.results[ours]
+            yield (
+                workload.name + label + outcome.remark(ours),
+                f"{workload.batch}x{workload.heads}x{workload.keys}x{workload.head_size}",
+                f"{result.seconds * 1e3:.4f}",
+                f"{gain * result.seconds * 1e3:.4f}",
+                f"{gain:.2f}",
+                "" if result.error is None else percent(result.error),
+            )
+
+
+def gains(outcomes: Sequence[Outcome]) -> str:
+    """The summary of the workloads that stand apart. It is empty without them."""
+    rows = [row for outcome in outcomes if outcome.workload.stands_apart for row in _gains_of(outcome)]
+    parts = (
+        "### Speed over our plain call: exact, unmasked, in the same loop",
+        table(("workload", "shape", "ms", "plain, ms", "speed-up", "error, %"), *rows),
+        *[f"- sparse: {_SYNTHETIC}"] * any(outcome.workload.grid for outcome in outcomes),
+    )
+    return "\n\n".join(parts) if rows else ""

@@ -1,7 +1,6 @@
 """Chooses the workloads, and checks and times each contender on them."""
 
 import argparse
-import collections
 import fnmatch
 import math
 import sys
@@ -12,11 +11,10 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import flash_attn_rocm
-from flash_attn_rocm._cli.bench import CPU_GFLOP, DOCTOR, chart, host, measure, report
+from flash_attn_rocm._cli.bench import CPU_GFLOP, DOCTOR, chart, host, kernels, measure, report
 from flash_attn_rocm._cli.bench.contenders import OURS, SHARED, Contender, contenders
 from flash_attn_rocm._cli.bench.device import choose as choose_device
-from flash_attn_rocm._cli.bench.workloads import NEARBY_WORKLOADS, WORKLOADS, Workload
+from flash_attn_rocm._cli.bench.workloads import NEARBY_WORKLOADS, SMALL_WORKLOADS, WORKLOADS, Workload
 from flash_attn_rocm._passes.availability import is_out_of_memory
 
 _WRONG = "wrong result"
@@ -51,15 +49,16 @@ def _verified(
 
 def _run(workload: Workload, device: torch.device, stopwatch: measure.Stopwatch, rounds: int) -> report.Outcome:
     outcome = report.Outcome(workload)
-    before = collections.Counter(flash_attn_rocm.kernel_calls())
-    passed = _verified(outcome, contenders(workload, device), stopwatch)
-    outcome.kernels = list(collections.Counter(flash_attn_rocm.kernel_calls()) - before)
+    with kernels.recorded() as outcome.kernels:
+        passed = _verified(outcome, contenders(workload, device), stopwatch)
 
     times = stopwatch.median_seconds([timer for _, timer, _ in passed], rounds)
     for (contender, _, error), measured in zip(passed, times, strict=True):
         seconds = measured * contender.time_scale
         if contender.name not in outcome.results or seconds < outcome.results[contender.name].seconds:
-            outcome.results[contender.name] = report.Result(seconds, measure.extra_bytes(contender.call, device), error)
+            with kernels.recorded() as ran:
+                extra_bytes = measure.extra_bytes(contender.call, device)
+            outcome.results[contender.name] = report.Result(seconds, extra_bytes, error, ran)
     return outcome
 
 
@@ -79,6 +78,11 @@ def _matching(workloads: Sequence[Workload], pattern: str) -> set[Workload]:
     return {workload for workload in workloads if fnmatch.filter((workload.name, workload.group), pattern)}
 
 
+def _with_stand_ins(listed: Sequence[Workload], most_flops: float) -> list[Workload]:
+    too_large = {x.group for x in listed} - {x.group for x in listed if x.flops <= most_flops}
+    return [*listed, *(small for small in SMALL_WORKLOADS if small.group in too_large)]
+
+
 def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[torch.device, list[Workload], int]:
     device = choose_device(parser, options.device)
     if device is None and options.device:
@@ -89,7 +93,7 @@ def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tup
     if options.chart and not (options.chart.lower().endswith(".svg") and Path(options.chart).parent.is_dir()):
         parser.error(f"--chart is {options.chart}; it must be an .svg file in a folder that exists")
     limit = options.max_gflop or (CPU_GFLOP if device.type == "cpu" else math.inf)
-    listed = NEARBY_WORKLOADS if options.nearby else WORKLOADS
+    listed = _with_stand_ins(NEARBY_WORKLOADS if options.nearby else WORKLOADS, limit * 1e9)
     eligible = [workload for workload in listed if workload.flops <= limit * 1e9]
     chosen = set()
     for pattern in " ".join(options.patterns).replace(",", " ").split() or ["*"]:
@@ -98,6 +102,8 @@ def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tup
             names = ", ".join(workload.name for workload in eligible) or "none"
             parser.error(f"{pattern} matches no workload or group of up to {limit:g} GFLOP; those are: {names}")
         chosen |= matches
+    if options.chart and all(workload.stands_apart for workload in chosen):
+        parser.error("--chart leaves out the groups masks and sparse; choose some other workload too")
     return device, [workload for workload in eligible if workload in chosen], options.rounds
 
 
@@ -125,7 +131,8 @@ def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     except RuntimeError as error:  # Such as a torch that has no kernels for the GPU.
         sys.exit(f"{device} failed: {error}\n{DOCTOR}")
     ratios = report.ratios_by_group(outcomes)
-    print(report.summary(ratios))
+    gains = report.gains(outcomes)
+    print("\n\n".join(filter(None, (report.summary(ratios) if ratios or not gains else "", gains))))
     if options.chart:
         drawing = chart.draw(ratios, report.describe(device), report.versions(device))
         try:

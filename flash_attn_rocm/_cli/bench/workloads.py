@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 
-from flash_attn_rocm._reference.case import Case, Options, Tensors
+from flash_attn_rocm._cli.bench import synthetic
+from flash_attn_rocm._manifest import MASK_BLOCK
+from flash_attn_rocm._reference.case import Case, Device, Options, Tensors
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 MASKS = {"padding": ("padded_end", "111k"), "bias": ("normal", "11qk")}
@@ -25,6 +27,14 @@ class Workload(Case):
     backward: bool = False  # Time the backward pass alone.
     lengths: tuple[int, ...] = ()  # Cuts the batch's tokens into these sequences instead. Only with queries == keys.
     page_size: int = 0
+    block_density: float = 0.0  # Of a random block_mask for each head. Only with queries == keys.
+    keep: float = 0.0  # Time sparse_attn_func.
+    grid: tuple[int, ...] = ()  # The frames, rows and columns of synthetic video, in place of normal data.
+
+    @property
+    def stands_apart(self) -> bool:
+        """It shows what skipping work gains over our plain call, so it enters no mean of our speed over rivals."""
+        return self.group in ("masks", "sparse")
 
     @property
     def scores(self) -> float:
@@ -33,7 +43,7 @@ class Workload(Case):
 
     @property
     def flops(self) -> float:
-        """Two matrix products forward, and five backward."""
+        """Two matrix products forward, and five backward. What a mask or `keep` skips counts too."""
         return (10 if self.backward else 4) * self.scores * self.head_size
 
     @property
@@ -48,10 +58,47 @@ class Workload(Case):
     def inputs_on(self, device: torch.device) -> tuple[Tensors, Options]:
         return self.inputs(self.dtype, device, drawn_on=device)
 
+    def draw_values(self, dtype: torch.dtype, generator: torch.Generator) -> Iterable[torch.Tensor]:
+        if self.grid:
+            return synthetic.video(self.grid, self.shapes[0], generator)
+        return super().draw_values(dtype, generator)
+
+    def draw_options(self, batch: int, dtype: torch.dtype, device: Device, generator: torch.Generator) -> Options:
+        options = super().draw_options(batch, dtype, device, generator)
+        if self.block_density:
+            blocks = math.ceil(self.keys / MASK_BLOCK)
+            mask = synthetic.block_mask((batch, self.heads, blocks, blocks), self.block_density, generator)
+            options["block_mask"] = mask.to(device)
+        return options
+
+    def draw_mask(
+        self, contents: str, axes: str, dtype: torch.dtype, device: Device, generator: torch.Generator
+    ) -> torch.Tensor:
+        mask = synthetic.boolean_mask(contents, self.queries, self.keys, device)
+        if mask is None:
+            return super().draw_mask(contents, axes, dtype, device, generator)
+        return mask.expand(self.mask_shape(axes)).contiguous()
+
 
 def _llm(batch: int, key_heads: int, queries: int) -> Workload:
     name, group = f"llm-b{batch}-hk{key_heads}-q{queries}", "decode" if queries == 1 else "prefill"
     return Workload(name, queries, 4096, 128, batch, 32, key_heads, group=group, dtype=BF16)
+
+
+def video(name: str, grid: tuple[int, int, int], heads: int) -> Workload:
+    tokens = math.prod(grid)
+    return Workload(name, tokens, tokens, 128, 1, heads, heads, group="sparse", dtype=BF16, keep=0.15, grid=grid)
+
+
+def _masks(suffix: str, batch: int, heads: int, tokens: int) -> Iterator[Workload]:
+    for name, mask in {
+        "none": None,
+        "triangle": ("lower_triangle", "11qk"),
+        "diagonal": ("four_diagonal_blocks", "11qk"),
+        "padding": ("first_half", "b11k"),
+        "bias": MASKS["bias"],
+    }.items():
+        yield Workload(f"masks-{name}{suffix}", tokens, tokens, 128, batch, heads, group="masks", dtype=BF16, mask=mask)
 
 
 # The numbers are queries, keys, head size, batch, heads and key heads.
@@ -116,6 +163,8 @@ def _backward_of(workloads: tuple[Workload, ...]) -> Iterator[Workload]:
             yield replace(forward, name=f"backward-{forward.name}", group="backward", backward=True)
 
 
+VIDEO_480P = video("sparse-32k", (21, 30, 52), 12)
+
 WORKLOADS = (
     *_FORWARD,
     *_PACKED,
@@ -126,6 +175,18 @@ WORKLOADS = (
         if decode.group == "decode"
     ),
     *_backward_of(_FORWARD),
+    *_masks("", 2, 16, 6000),
+    Workload("masks-blocks", 32760, 32760, 128, 1, 12, group="masks", dtype=BF16, block_density=0.15),
+    video("sparse-16k", (16, 32, 32), 24),
+    VIDEO_480P,
+    video("sparse-75k", (21, 45, 80), 8),
+)
+
+# These run in place of a group whose shapes are all too large, as on the CPU.
+SMALL_WORKLOADS = (
+    *_masks("-small", 1, 2, 3000),
+    Workload("masks-blocks-small", 4096, 4096, 128, 1, 2, group="masks", dtype=BF16, block_density=0.15),
+    video("sparse-small", (9, 32, 32), 1),
 )
 
 NEARBY_WORKLOADS = (*_NEARBY, *_backward_of(_NEARBY))
