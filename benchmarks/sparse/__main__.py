@@ -1,0 +1,5 @@
+"""python -m benchmarks.sparse"""
+
+from benchmarks.sparse.command import main
+
+main()
