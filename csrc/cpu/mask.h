@@ -13,10 +13,14 @@ INLINE const char *mask_row(const far_mask *mask, token_place place) {
   return (const char *)mask->data + offset * element_bytes(mask->dtype);
 }
 
-/* Whether all the rows of a key head have the same biases, as under key padding. */
-INLINE bool is_key_mask(const far_cpu_plan *plan) {
-  const far_mask *mask = &plan->args->mask;
-  return mask->data && mask->query_stride == 0 && (mask->head_stride == 0 || plan->group == 1);
+/* The block mask's element for a query and the first block of keys. */
+INLINE const char *block_mask_row(const far_mask *blocks, token_place place) {
+  place.token /= FAR_MASK_BLOCK;
+  return mask_row(blocks, place);
+}
+
+INLINE bool shows_key(const far_mask *blocks, const char *row, int64_t key) {
+  return row[key / FAR_MASK_BLOCK * blocks->key_stride] != 0;
 }
 
 /* LANES neighbouring elements. */

@@ -7,6 +7,8 @@
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 
+enum { MOST_SURVEYS = 1 << 24 };
+
 typedef struct schedule {
   const far_cpu_kernel *kernels[FAR_CPU_METHODS];
   far_cpu_plan *plans; /* Those with work to do, the largest first. */
@@ -76,11 +78,6 @@ static void merge_splits(const void *context, void *scratch) {
   }
 }
 
-static far_status out_of_memory(size_t bytes, const char *purpose, far_error *error) {
-  return FAR_FAIL(error, FAR_OUT_OF_MEMORY, "cannot allocate %llu bytes for %s on the CPU", (unsigned long long)bytes,
-                  purpose);
-}
-
 static far_status run_plans(schedule *s, far_parallel_for_fn parallel_for, far_error *error) {
   far_cpu_job job = {.parallel_for = parallel_for, .threads = s->threads, .context = s, .run_task = run_task};
   size_t partial_bytes = 0;
@@ -94,13 +91,34 @@ static far_status run_plans(schedule *s, far_parallel_for_fn parallel_for, far_e
   if (partial_bytes == 0) return far_cpu_run_job(&job, error);
 
   float *partials = malloc(partial_bytes);
-  if (!partials) return out_of_memory(partial_bytes, "partial results", error);
+  if (!partials) return far_cpu_out_of_memory(partial_bytes, "partial results", error);
   for (int64_t i = 0, used = 0; i < s->count; used += s->plans[i++].partial_floats) {
     s->plans[i].partials = partials + used;
   }
   job.finish = merge_splits;
   const far_status status = far_cpu_run_job(&job, error);
   free(partials);
+  return status;
+}
+
+/* Heads and passes over the keys share what they learn of a mask. Without the memory each reads it anew. */
+static _Atomic float *allocate_surveys(far_cpu_plan *plan, int64_t panel_rows) {
+  const far_forward_args *args = plan->args;
+  if (!args->mask.data || is_key_mask(plan) || panel_rows == 0) return NULL;
+  plan->panels = divide_up(plan->rows, panel_rows);
+  const int64_t lines = (args->mask.batch_stride ? args->batch : 1) * surveyed_heads(args) * plan->panels;
+  const int64_t tiles = divide_up(plan->keys, plan->key_tile);
+  if (lines == 0 || tiles == 0 || lines > MOST_SURVEYS / tiles) return NULL;
+  return calloc((size_t)(lines * tiles), sizeof(_Atomic float));
+}
+
+/* A call with a mask has one plan. */
+static far_status run_with_surveys(schedule *s, far_parallel_for_fn parallel_for, far_error *error) {
+  if (s->count != 1) return run_plans(s, parallel_for, error);
+  far_cpu_plan *plan = s->plans;
+  plan->surveys = allocate_surveys(plan, s->kernels[plan->method]->panel_rows);
+  const far_status status = run_plans(s, parallel_for, error);
+  free((void *)plan->surveys);
   return status;
 }
 
@@ -126,17 +144,17 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
   const int64_t entries = args->query_offsets || args->key_starts || args->key_lengths ? 1 : args->batch;
   const size_t plan_bytes = (size_t)(args->batch / entries) * sizeof(far_cpu_plan);
   schedule s = {.plans = malloc(plan_bytes)};
-  if (!s.plans) return out_of_memory(plan_bytes, "planning", error);
+  if (!s.plans) return far_cpu_out_of_memory(plan_bytes, "planning", error);
   for (far_cpu_method method = 0; method < FAR_CPU_METHODS; method++) {
     s.kernels[method] = choose_kernel(isa, method, args->dtype);
   }
   far_cpu_clear_stray_rows(args, gradients);
   make_plans(&s, args, gradients, entries);
-  far_status status = run_plans(&s, args->parallel_for, error);
+  far_status status = run_with_surveys(&s, args->parallel_for, error);
   if (status == FAR_OK && must_sum_like_backward(&s, args)) {
     s.sums_like_backward = true;
     make_plans(&s, args, gradients, entries);
-    status = run_plans(&s, args->parallel_for, error);
+    status = run_with_surveys(&s, args->parallel_for, error);
   }
   const far_cpu_method idle_method = gradients ? FAR_CPU_BACKWARD : FAR_CPU_TILED;
   *kernel = s.kernels[s.count > 0 ? s.plans[0].method : idle_method]->names[args->dtype];
@@ -145,6 +163,7 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
 }
 
 far_status far_cpu_forward(const far_forward_args *args, const char **kernel, far_error *error) {
+  if (args->keep != 0) return far_cpu_run_sparse(args, kernel, error);
   FAR_TRY(run_pass(args, NULL, kernel, error));
   far_cpu_clear_stray_queries(args, &args->out, args->value_head_size);
   return FAR_OK;
