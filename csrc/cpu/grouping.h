@@ -13,9 +13,8 @@
 #include "cpu/scratch.h"
 #include "cpu/sparse_tokens.h"
 
-#define FEATURE_STEP 48          /* The tokens of one product. */
-#define LANDMARK_NORM 22.627417F /* The root of the number of terms in all landmarks. */
-_Static_assert(FAR_FEATURES *FAR_LANDMARK_TERMS == 512, "LANDMARK_NORM is the root of this");
+#define FEATURE_STEP 48 /* The tokens of one product. */
+#define LANDMARK_DRAWS (FAR_FEATURES * FAR_LANDMARK_TERMS)
 
 typedef struct grouping_scratch {
   ordering ordering;
@@ -79,7 +78,7 @@ INLINE float landmark_sign(far_cpu_side side, int64_t landmark, int64_t term, ui
  * tokens themselves, since another task is rearranging their order. */
 ROUTINE void make_landmarks(const grouping_scratch *s, const head_side *side, int64_t free_tokens) {
   const far_forward_args *args = side->plan->args;
-  const int64_t draws = FAR_FEATURES * FAR_LANDMARK_TERMS;
+  const int64_t draws = LANDMARK_DRAWS;
   __builtin_memset(s->landmarks, 0, (size_t)args->head_size * sizeof(feature_row));
   for (int64_t draw = 0, token = -1, passed = 0; draw < draws; draw++) {
     const int64_t wanted = (draw * free_tokens + pseudo_random(draw) % free_tokens) / draws;
@@ -96,7 +95,7 @@ ROUTINE void make_landmarks(const grouping_scratch *s, const head_side *side, in
 ROUTINE void make_features(const grouping_scratch *s, const head_side *side, far_cpu_order order) {
   const far_forward_args *args = side->plan->args;
   feature_row factors;
-  UNROLL for (int v = 0; v < FEATURE_VECTORS; v++) factors[v] = vec_splat(args->softmax_scale / LANDMARK_NORM);
+  UNROLL for (int v = 0; v < FEATURE_VECTORS; v++) factors[v] = vec_splat(args->softmax_scale / sqrtf(LANDMARK_DRAWS));
   for (int64_t first = order.free.begin; first < order.free.end; first += FEATURE_STEP) {
     const int64_t count = min_of(FEATURE_STEP, order.free.end - first);
     for (int64_t i = 0; i < count; i++) {

@@ -161,8 +161,9 @@ ROUTINE void adjust_tile(score_rules rules, const row_panel *panel, panel_line *
 ROUTINE void hide_blocks(const far_mask *blocks, const row_panel *panel, panel_line *scores, far_span keys) {
   for (int64_t v = 0; v < panel->width; v++) {
     ivec shown = {0};
-    for (int lane = 0; lane < LANES; lane++)
+    for (int lane = 0; lane < LANES; lane++) {
       shown[lane] = -shows_key(blocks, panel->block_rows[v * LANES + lane], keys.begin);
+    }
     for (int64_t key = 0; key < span_length(keys); key++) {
       scores[key][v] = vec_select(shown, scores[key][v], vec_splat(HIDDEN_SCORE));
     }
@@ -171,8 +172,9 @@ ROUTINE void hide_blocks(const far_mask *blocks, const row_panel *panel, panel_l
 
 /* Below, `biases` is the tile's staged mask, or NULL unless all rows share the mask. */
 INLINE void prefetch_mask(const far_mask *mask, const key_biases *biases, const row_panel *panel, far_span keys) {
-  if (applies_biases(panel->survey) && !biases)
+  if (applies_biases(panel->survey) && !biases) {
     prefetch_row_biases(mask, panel->mask_rows, span_length(panel->rows), keys);
+  }
 }
 
 /* Applies the rules and the masks to scaled scores. */

@@ -13,7 +13,7 @@ typedef struct row_state {
   float rounded_sum; /* Of the same terms as the product with V took them, which may be in bf16. */
 } row_state;
 
-/* ln(x) for 1 <= x < 2^64, keeping NaN. Its own series spares the library a dependency on libm. */
+/* ln(x) for 1 <= x < 2^64, keeping NaN. Its own series gives the same bits with every libm. */
 INLINE double natural_log(float x) {
   const uint32_t exponent = (((uvec)vec_splat(x))[0] >> 23U) - 127;
   const double mantissa = (double)x / (double)(UINT64_C(1) << (exponent % 64));
