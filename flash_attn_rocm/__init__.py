@@ -11,6 +11,7 @@ _checkout.defer_to_installation()
 __version__ = "0.1.0"
 __all__ = [  # noqa: F405
     "__version__",
+    "block_masks",
     "fallback_calls",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -26,6 +27,7 @@ __all__ = [  # noqa: F405
     "register_transformers",
     "scaled_dot_product_attention",
     "sparse_attn_func",
+    "sparsify_diffusers",
 ]
 
 if _typing.TYPE_CHECKING or not (_startup.is_command_line() or _startup.is_before_comfyuis_torch()):

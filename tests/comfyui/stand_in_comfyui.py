@@ -74,10 +74,19 @@ class Patcher:
         self._wrappers.pop((kind, key), None)
 
     def sample(self, work):
-        for wrappers in self._wrappers.values():
-            for wrapper in wrappers:
-                work = functools.partial(wrapper, work)
-        return work()
+        return self._wrapped("outer_sample", work)()
+
+    def apply_model(self, network, latent, sigma, text=None, **conditions):
+        """One pass of `network(transformer_options)`, within sample()."""
+        apply = self._wrapped("apply_model", lambda *args, **_: network(args[5]))
+        return apply(latent, sigma, None, text, None, self.model_options["transformer_options"], **conditions)
+
+    def _wrapped(self, kind, work):
+        work = functools.partial(work)
+        for wrapper in (x for (its_kind, _), wrappers in self._wrappers.items() if its_kind == kind for x in wrappers):
+            work.class_obj = self.model
+            work = functools.partial(wrapper, work)
+        return work
 
     def set_model_optimized_attention(self, backend):
         def optimized_attention_override(_default, *args, **kwargs):

@@ -18,7 +18,7 @@ from flash_attn_rocm._native import devices
 from flash_attn_rocm.integrations.comfyui import flash_flag, installer, status
 
 FLAG = "--use-flash-attention"
-NODES = ["FlashAttnRocmModel", "FlashAttnRocmVAE"]
+NODES = ["FlashAttnRocmModel", "FlashAttnRocmSparse", "FlashAttnRocmVAE"]
 PACKAGE = Path(flash_attn_rocm.__file__).parent
 TESTS = Path(__file__).parents[1]
 

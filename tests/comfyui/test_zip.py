@@ -20,7 +20,7 @@ from flash_attn_rocm._machine import copies
 from flash_attn_rocm.integrations.comfyui import installer
 
 FLAG = "--use-flash-attention"
-NODES = {"FlashAttnRocmModel", "FlashAttnRocmVAE"}
+NODES = {"FlashAttnRocmModel", "FlashAttnRocmSparse", "FlashAttnRocmVAE"}
 INNER = copies.INNER_FOLDER
 MODULE = "_C.pyd" if sys.platform == "win32" else "_C.abi3.so"
 WITNESS = """

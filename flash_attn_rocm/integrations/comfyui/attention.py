@@ -14,6 +14,7 @@ from flash_attn_rocm._torch import private
 from flash_attn_rocm.integrations import host, routing, sdpa_leftovers
 
 Attention = Callable[..., torch.Tensor]
+OVERRIDE = "optimized_attention_override"
 
 # ComfyUI's own functions that end in SDPA, or in a flash_attn that is as well tuned. The others slice matrix products.
 _FUSED = ("attention_pytorch", "attention_flash", "attention_xformers", "pytorch_attention")
@@ -50,8 +51,8 @@ class ModelOverride:
 
     def __init__(self, earlier: Attention | None) -> None:
         is_backend = is_back_end(earlier)
-        self._backend = earlier if is_backend else None
-        self._wrapper = None if is_backend else earlier
+        self.backend = earlier if is_backend else None
+        self.wrapper = None if is_backend else earlier
 
     def __call__(self, original: Attention, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         reached = False
@@ -59,14 +60,14 @@ class ModelOverride:
         def ours(*args: Any, **kwargs: Any) -> torch.Tensor:
             nonlocal reached
             reached = True
-            backend = self._backend
+            backend = self.backend
             if backend is None:
                 return _model_attention(lambda: original(*args, **kwargs), _is_fused(original), *args, **kwargs)
             return _model_attention(lambda: backend(original, *args, **kwargs), False, *args, **kwargs)
 
-        if self._wrapper is None:
+        if self.wrapper is None:
             return ours(*args, **kwargs)
-        out = self._wrapper(ours, *args, **kwargs)
+        out = self.wrapper(ours, *args, **kwargs)
         if not reached:
             routing.count_fallback(
                 "override", "an earlier node computes attention itself; bypass that node to use ours"
@@ -97,9 +98,8 @@ def _model_attention(
 ) -> torch.Tensor:
     if host.standing_aside():
         return routing.stand_aside(fallback)
-    for name, value in others.items():
-        if name in _MEANINGFUL and value is not None and not (isinstance(value, (int, float)) and value == 0):
-            return routing.hand_over(fallback, "arguments", f"{name} is no part of ComfyUI's attention as we know it")
+    if name := unknown_option(others):
+        return routing.hand_over(fallback, "arguments", f"{name} is no part of ComfyUI's attention as we know it")
     if not skip_reshape:  # ComfyUI only reshapes k and v, so SD3 leaves their heads apart.
         k, v = k.flatten(2) if k.ndim > 3 else k, v.flatten(2) if v.ndim > 3 else v
     if mask is not None and mask.ndim == 3:  # Its first axis is the batch, where broadcasting would take the heads.
@@ -115,14 +115,21 @@ def _model_attention(
     if (out := routing.attend_directly(q, k, v, options, 0 if enable_gqa else UNGROUPED, chooser)) is not None:
         return out
 
-    if not (q.ndim == k.ndim == v.ndim == 4 if skip_reshape else _splits_into_heads(q, k, v, heads, enable_gqa)):
+    if not (q.ndim == k.ndim == v.ndim == 4 if skip_reshape else splits_into_heads(q, k, v, heads, enable_gqa)):
         return routing.hand_over(fallback, "arguments", "q, k and v are in neither of ComfyUI's layouts")
     if k.shape[0] == v.shape[0] == 1:  # One prompt for the whole batch.
         k, v = (x.expand(q.shape[0], *x.shape[1:]) for x in (k, v))
     return routing.attend(q, k, v, options, fallback=fallback, fallback_is_sdpa=fallback_is_sdpa)
 
 
-def _splits_into_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, enable_gqa: bool) -> bool:
+def unknown_option(keywords: dict[str, object]) -> str | None:
+    for name, value in keywords.items():
+        if name in _MEANINGFUL and value is not None and not (isinstance(value, (int, float)) and value == 0):
+            return name
+    return None
+
+
+def splits_into_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, enable_gqa: bool) -> bool:
     if not (q.ndim == k.ndim == v.ndim == 3 and 0 < heads <= q.shape[2] and q.shape[2] % heads == 0):
         return False
     if not q.shape[0] == k.shape[0] == v.shape[0]:  # ComfyUI would deal the keys out over the batch.

@@ -8,11 +8,11 @@ from typing import Any
 
 from flash_attn_rocm.integrations import host, routing
 from flash_attn_rocm.integrations.comfyui import status
-from flash_attn_rocm.integrations.comfyui.attention import ModelOverride, VaeAttention
+from flash_attn_rocm.integrations.comfyui.attention import OVERRIDE, ModelOverride, VaeAttention
+from flash_attn_rocm.integrations.comfyui.sparse_node import SparseNode
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 
-_OVERRIDE = "optimized_attention_override"
 _VAE_ATTRIBUTES = ("optimized_attention", "optimized_vae_attention")
 _SEARCH_ALIASES = ("flash attention", "flash_attn_rocm", "amd", "radeon", "rocm")
 _SWITCH = {"enabled": ("BOOLEAN", {"default": True, "tooltip": "Off gives ComfyUI's own attention, to compare."})}
@@ -40,8 +40,8 @@ class ModelNode:
         patched.add_wrapper_with_key(_SAMPLING, _WRAPPER_KEY, _warning_if_unreached if enabled else _switched_off)
         if enabled:
             options = patched.model_options.setdefault("transformer_options", {})
-            if not isinstance(options.get(_OVERRIDE), ModelOverride):
-                options[_OVERRIDE] = ModelOverride(options.get(_OVERRIDE))
+            if not isinstance(options.get(OVERRIDE), ModelOverride):
+                options[OVERRIDE] = ModelOverride(options.get(OVERRIDE))
         return (patched,)
 
 
@@ -131,9 +131,10 @@ def _takes_only_qkv(function: Any) -> bool:
         return False
 
 
-NODE_CLASS_MAPPINGS = {"FlashAttnRocmModel": ModelNode, "FlashAttnRocmVAE": VaeNode}
+NODE_CLASS_MAPPINGS = {"FlashAttnRocmModel": ModelNode, "FlashAttnRocmSparse": SparseNode, "FlashAttnRocmVAE": VaeNode}
 NODE_DISPLAY_NAME_MAPPINGS = {
     "FlashAttnRocmModel": "Flash Attention ROCm (Model)",
+    "FlashAttnRocmSparse": "Sparse Attention ROCm",
     "FlashAttnRocmVAE": "Flash Attention ROCm (VAE)",
 }
 

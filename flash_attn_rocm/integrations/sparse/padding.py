@@ -1,0 +1,36 @@
+"""Recognises the masks that only hide keys."""
+
+import torch
+
+from flash_attn_rocm._functions import checks
+
+_HIDDEN = -9000.0  # Models add -inf, the dtype's lowest value, or -10000, which bf16 rounds to -9984.
+
+
+class Padding:
+    """Reading an additive mask waits for the GPU, so the last verdict is kept. Use one for one pass of a model."""
+
+    def __init__(self) -> None:
+        self._mask: torch.Tensor | None = None  # Held, so that no other mask gets its address.
+        self._is_padding = False
+
+    def kept_keys(self, mask: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor | None:
+        """Return sparse_attn_func's attn_mask, or None if `mask` is more than key padding."""
+        batch, queries, heads, _ = q.shape
+        if mask.device != q.device or not checks.may_broadcast(mask.shape, (batch, heads, queries, k.shape[1])):
+            return None
+        mask = mask[(None,) * (4 - mask.ndim)]
+        if any(mask.shape[axis] > 1 and mask.stride(axis) for axis in (1, 2)):
+            return None
+        mask = mask[:, :1, :1]
+        if not mask.is_floating_point():
+            return mask if mask.dtype == torch.bool else None
+        kept = mask == 0
+        if self._mask is None or _identity(mask) != _identity(self._mask):
+            # A finite mask that hides all keys hides none.
+            self._mask, self._is_padding = mask, bool((kept | (mask <= _HIDDEN)).all() & kept.any(3).all())
+        return kept if self._is_padding else None
+
+
+def _identity(mask: torch.Tensor) -> tuple[object, ...]:
+    return mask.data_ptr(), mask.dtype, mask.shape, mask.stride()
