@@ -29,8 +29,8 @@ def sparsify_diffusers(
 ) -> Patch:
     """Approximate the self-attention of a video pipeline's transformers, and run their other attention on our kernels.
 
-    Each call of the pipeline logs the time saved and the error, at level INFO of the `flash_attn_rocm` logger. That
-    lasts until the result's `undo()`, or the end of `with sparsify_diffusers(pipeline):`. The latest patch counts.
+    Each call of the pipeline logs the time saved and the error. That lasts until the result's `undo()`, or the end of
+    `with sparsify_diffusers(pipeline):`. Of several patches, the latest counts.
 
     Args:
         pipeline: A diffusers pipeline with a `transformer` and a `scheduler`.

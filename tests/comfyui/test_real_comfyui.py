@@ -230,6 +230,57 @@ def test_the_vae_node_matches_pytorch_and_leaves_its_input_alone(pytorch, name, 
     assert error(result, expected) < FP32_TOLERANCE
 
 
+def sparse_line(server):
+    return re.findall(r"flash_attn_rocm sparse attention (.*)", server.log())[-1]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_sparse_node_approximates_after_the_dense_start_and_only_its_own_model(default, compiled):
+    patches = [("FlashAttnRocmSparse", {"quality": " Accurate ", "dense_start": 0.5})]
+    patches += [("compile_model", {})] * compiled
+    result, kernels = sample(default, "long wan", *patches)
+    print(line := sparse_line(default))
+    expected, unpatched_kernels = sample(default, "long wan")
+    assert sum(calls for name, calls in kernels.items() if "sparse" in name) == 1
+    assert not any("sparse" in name for name in unpatched_kernels)
+    assert re.match(r"\(accurate\): 1 of 4 calls ran sparse and .* \(dense start: 2, cross-attention: 1\)", line)
+    assert FP32_TOLERANCE < error(result, expected) < 0.2
+
+
+def test_the_sparse_node_says_when_it_has_changed_nothing(default):
+    result, _ = sample(default, "flux", ("FlashAttnRocmSparse", {}))
+    assert sparse_line(default) == "(balanced): nothing ran sparse (dense start: 2, under 4096 tokens: 2)."
+    assert error(result, sample(default, "flux")[0]) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "conditioning"),
+    [
+        ("wan with references", 1152 + 144),
+        ("hunyuan", 11 + 1152),
+        ("hunyuan15", 11 + 5),
+        ("ltx", 1152),
+        ("mochi", 7),
+        ("cosmos", 0),
+        ("kandinsky", 0),
+        ("cogvideo", 11),
+        ("minimax", 11 + 16 + 18),
+        ("flux", 11 + 1152),
+        ("qwen_image", 11 + 1152),
+    ],
+)
+def test_the_sparse_node_protects_exactly_the_conditioning(default, name, conditioning):
+    graph = {
+        "load": ("tiny_model", {"name": f"long {name}", "dtype": "float32"}),
+        "patch": ("FlashAttnRocmSparse", {"model": ["load", 0], "dense_start": 0}),
+        "find": ("find_conditioning", {"model": ["patch", 0], "positive": ["load", 1], "latent": ["load", 3]}),
+    }
+    (is_protected, is_conditioning), kernels = default.run(graph, "find")
+    assert is_protected.equal(is_conditioning)
+    assert is_protected.sum() == conditioning
+    assert any("sparse" in kernel for kernel in kernels)
+
+
 def test_start_up_logs_one_line_and_no_complaint(pytorch, flagged, default):
     only_nodes = "only through its nodes, since --use-pytorch-cross-attention asks for another attention."
     for server, routes in ((pytorch, only_nodes), (flagged, "for all attention."), (default, "for all attention.")):

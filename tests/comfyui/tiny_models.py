@@ -3,12 +3,15 @@
 import importlib.util
 import json
 import sys
+from unittest import mock
 
 import comfy.cldm.cldm
 import comfy.clip_model
 import comfy.controlnet
 import comfy.model_patcher
+import comfy.nested_tensor
 import comfy.ops
+import comfy.sample
 import comfy.sd
 import comfy.supported_models
 import comfy.text_encoders.t5
@@ -16,6 +19,7 @@ import torch
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules import attention
 from comfy.ldm.wan.vae import WanVAE
+from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 TEXT_TOKENS, TEXT_WIDTH = 11, 48
 SD15 = {
@@ -55,6 +59,43 @@ T5 = {
     "d_model": 96, "d_kv": 64, "num_heads": 2, "num_layers": 2, "d_ff": 64, "dense_act_fn": "relu",
     "is_gated_act": False, "model_type": "t5", "vocab_size": 9,
 }  # fmt: skip
+HUNYUAN = {
+    **FLUX, "image_model": "hunyuan_video", "patch_size": [1, 2, 2], "theta": 256, "byt5": False, "meanflow": False,
+    "use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False,
+}  # fmt: skip
+del HUNYUAN["txt_ids_dims"]
+HUNYUAN15 = {
+    **HUNYUAN, "in_channels": 65, "out_channels": 32, "patch_size": [1, 1, 1], "vec_in_dim": None, "byt5": True,
+    "use_cond_type_embedding": True, "vision_in_dim": 8, "depth_single_blocks": 0,
+}  # fmt: skip
+LTX = {
+    "image_model": "ltxv", "num_layers": 1, "num_attention_heads": 2, "cross_attention_dim": 128,
+    "caption_channels": TEXT_WIDTH,
+}  # fmt: skip
+MOCHI = {
+    "image_model": "mochi_preview", "depth": 2, "num_heads": 2, "hidden_size_x": 256, "hidden_size_y": 32,
+    "in_channels": 12, "qk_norm": True, "posenc_preserve_area": True, "timestep_scale": 1000.0, "use_t5": True,
+    "t5_feat_dim": TEXT_WIDTH, "t5_token_length": TEXT_TOKENS, "mlp_ratio_x": 48,
+}  # fmt: skip
+COSMOS = {
+    "image_model": "cosmos_predict2", "max_img_h": 240, "max_img_w": 240, "max_frames": 128, "in_channels": 16,
+    "out_channels": 16, "patch_spatial": 2, "patch_temporal": 1, "model_channels": 256, "num_blocks": 1,
+    "num_heads": 2, "crossattn_emb_channels": TEXT_WIDTH, "pos_emb_cls": "rope3d", "rope_enable_fps_modulation": False,
+}  # fmt: skip
+KANDINSKY = {
+    "image_model": "kandinsky5", "in_text_dim": TEXT_WIDTH, "in_text_dim2": TEXT_WIDTH, "model_dim": 128, "ff_dim": 64,
+    "num_text_blocks": 1, "num_visual_blocks": 1,
+}  # fmt: skip
+COGVIDEO = {
+    "image_model": "cogvideox", "num_attention_heads": 2, "num_layers": 1, "text_embed_dim": TEXT_WIDTH,
+    "in_channels": 16, "patch_size_t": 2, "use_rotary_positional_embeddings": True,
+}  # fmt: skip
+MINIMAX = {
+    "image_model": "minimax_h3", "hidden_size": 128, "num_layers": 1, "token_refiner_num_layers": 1,
+    "num_attention_heads": 2, "ffn_hidden_size": 64, "text_dim": TEXT_WIDTH, "time_embed_hidden_size": 32,
+    "time_embed_dim": 32,
+}  # fmt: skip
+VIDEO, IMAGE = (1, 16, 4, 72, 64), (1, 16, 144, 128)  # 4608 tokens, enough for sparse attention.
 MODELS = {  # ComfyUI's class, its configuration, and the latent's shape.
     "sd15": ("SD15", SD15, (1, 4, 12, 10)),
     "sd3": ("SD3", SD3, (1, 16, 18, 22)),
@@ -63,6 +104,18 @@ MODELS = {  # ComfyUI's class, its configuration, and the latent's shape.
     "qwen_image": ("QwenImage", QWEN, (1, 16, 1, 18, 22)),
     "ernie": ("ErnieImage", ERNIE, (1, 128, 9, 11)),
     "ace": ("ACEStep", ACE, (1, 8, 16, 21)),
+    "long wan": ("WAN21_T2V", WAN, VIDEO),
+    "long wan with references": ("WAN21_T2V", {**WAN, "in_dim_ref_conv": 16}, VIDEO),
+    "long hunyuan": ("HunyuanVideo", HUNYUAN, VIDEO),
+    "long hunyuan15": ("HunyuanVideo15", HUNYUAN15, (1, 32, 4, 36, 32)),
+    "long ltx": ("LTXV", LTX, (1, 128, 5, 36, 32)),
+    "long mochi": ("GenmoMochi", MOCHI, (1, 12, 4, 72, 64)),
+    "long cosmos": ("CosmosT2IPredict2", COSMOS, VIDEO),
+    "long kandinsky": ("Kandinsky5", KANDINSKY, VIDEO),
+    "long cogvideo": ("CogVideoX_T2V", COGVIDEO, (1, 16, 7, 72, 64)),
+    "long minimax": ("MiniMaxH3", MINIMAX, (1, 24, 4, 72, 64)),
+    "long flux": ("Flux", FLUX, IMAGE),
+    "long qwen_image": ("QwenImage", QWEN, (1, 16, 1, 144, 128)),
 }
 SD_VAE = {
     "double_z": True, "z_channels": 4, "resolution": 64, "in_channels": 3, "out_ch": 3, "ch": 32,
@@ -105,6 +158,21 @@ def node(inputs, outputs):
 NODE_CLASS_MAPPINGS = {}
 
 
+def long_conditions(name):
+    padded, frame = {"attention_mask": (torch.arange(TEXT_TOKENS) < 7).long()[None]}, random(1, 16, 1, 72, 64)
+    image = {"kind": "image", "latent_h": 8, "latent_w": 8, "latent": random(1, 24, 1, 8, 8)}
+    return {
+        "long wan with references": {"reference_latents": [frame], "context_latents": [frame[..., :8]]},
+        "long hunyuan": {"ref_latent": frame, **padded},
+        "long hunyuan15": {"conditioning_byt5small": random(1, 5, 1472)},
+        "long ltx": {"keyframe_idxs": torch.zeros(1, 3, 36 * 32, 2), **padded},
+        "long mochi": padded,
+        "long minimax": {"minimax_refs": [image]},
+        "long flux": {"reference_latents": [frame[:, :, 0]]},
+        "long qwen_image": {"reference_latents": [frame], **padded},
+    }.get(name, {})
+
+
 @node({"name": "STRING", "dtype": "STRING"}, ("MODEL", "CONDITIONING", "CONDITIONING", "LATENT"))
 def tiny_model(name, dtype):
     kind, settings, latent = MODELS[name]
@@ -119,9 +187,41 @@ def tiny_model(name, dtype):
         extras["attention_mask"] = (torch.arange(TEXT_TOKENS) < 7).long()[None]
     if name == "ace":
         extras["conditioning_lyrics"] = torch.arange(9)[None]
+    extras |= long_conditions(name)
     positive, negative = ([[random(1, TEXT_TOKENS, TEXT_WIDTH, seed=seed), extras]] for seed in (1, 2))
     cpu = torch.device("cpu")
     return comfy.model_patcher.ModelPatcher(model, cpu, cpu), positive, negative, {"samples": torch.zeros(latent)}
+
+
+@node({"model": "MODEL"}, ("MODEL",))
+def compile_model(model):
+    """ComfyUI's own node offers only slow back ends."""
+    set_torch_compile_wrapper(model := model.clone(), "eager")
+    return (model,)
+
+
+@node({"model": "MODEL", "positive": "CONDITIONING", "latent": "LATENT"}, ("IMAGE",))
+def find_conditioning(model, positive, latent):
+    """Mark the tokens of the first sparse call that are protected, and those that the video's noise does not reach."""
+    from flash_attn_rocm.integrations.sparse import run
+
+    calls, kind = [], type(model.model).__name__
+    for seed in (1, 2):
+        noise, mask = random(*latent["samples"].shape, seed=seed), None
+        if kind == "LTXV":  # The last frame is a guide.
+            mask = torch.ones_like(noise[:, :1])
+            noise[:, :, -1] = mask[:, :, -1] = 0
+        if kind == "MiniMaxH3":
+            noise = comfy.nested_tensor.NestedTensor([noise, random(1, 32, 2, 9)])
+        with mock.patch.object(run, "sparse_attn_func", wraps=run.sparse_attn_func) as spy:
+            steps = (1, 1, "euler", "simple")
+            comfy.sample.sample(model, noise, *steps, positive, positive, noise * 0, noise_mask=mask, seed=0)
+        calls.append(spy.call_args_list[0])
+    is_fixed = (calls[0].args[2] == calls[1].args[2]).flatten(2).all(2)[0]
+    is_protected = torch.zeros_like(is_fixed)
+    for start, stop in calls[0].kwargs["protected_keys"]:
+        is_protected[start:stop] = True
+    return (torch.stack([is_protected, is_fixed]),)
 
 
 @node({"name": "STRING"}, ("IMAGE",))

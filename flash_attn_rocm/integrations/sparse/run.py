@@ -47,7 +47,8 @@ def sampling(settings: Settings) -> Iterator[Run]:
     """A run that is interrupted logs nothing: its GPU may be unable to answer."""
     yield (run := Run(settings))
     line = f"flash_attn_rocm sparse attention ({settings.quality}): {run.describe()}."
-    _logger.log(logging.INFO if run.meter.calls else logging.WARNING, "%s", line)
+    # A script that has not set up logging is shown warnings only.
+    _logger.log(logging.INFO if run.meter.calls and _logger.hasHandlers() else logging.WARNING, "%s", line)
 
 
 @functools.cache
