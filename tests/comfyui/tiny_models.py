@@ -75,7 +75,7 @@ LTX = {
 MOCHI = {
     "image_model": "mochi_preview", "depth": 2, "num_heads": 2, "hidden_size_x": 256, "hidden_size_y": 32,
     "in_channels": 12, "qk_norm": True, "posenc_preserve_area": True, "timestep_scale": 1000.0, "use_t5": True,
-    "t5_feat_dim": TEXT_WIDTH, "t5_token_length": TEXT_TOKENS, "mlp_ratio_x": 48,
+    "t5_feat_dim": TEXT_WIDTH, "t5_token_length": TEXT_TOKENS, "mlp_ratio_x": 48, "learn_sigma": False,
 }  # fmt: skip
 COSMOS = {
     "image_model": "cosmos_predict2", "max_img_h": 240, "max_img_w": 240, "max_frames": 128, "in_channels": 16,
