@@ -149,7 +149,7 @@ _BACKWARD = Source(
 )
 _SPARSE_STAGES = tuple(
     Entry(name, _SPARSE, features("sparse"))
-    for name in ("begin", "landmarks", "project", "large_split", "split", "gather", "route", "attend")
+    for name in ("begin", "landmarks", "project", "large_split", "split", "small_split", "gather", "route", "attend")
 )
 _MATRIX = (
     *(_FORWARD, _WIDE, _BACKWARD, Source("sparse", "matrix/sparse.hip", SPARSE_HEAD_SIZES, _SPARSE_STAGES)),

@@ -16,11 +16,18 @@ static bool is_decode(const far_variant *variant, const far_forward_args *args) 
          (rows <= FAR_DECODE_ROWS || rows <= variant->entries[FAR_DECODE].rows);
 }
 
+/* See StagedRowMask in kernels/matrix/row_mask.h. */
+static bool can_read_mask(const far_family *family, far_entry entry, const far_mask *mask) {
+  if (entry != FAR_MASKED || family->platform != FAR_CUDA || !mask->data) return true;
+  return mask->key_stride == 1 && mask->dtype != FAR_FLOAT32;
+}
+
 /* FAR_ENTRY_COUNT if there is none. */
-static far_entry choose_entry(const far_variant *variant, const far_forward_args *args) {
+static far_entry choose_entry(const far_family *family, const far_variant *variant, const far_forward_args *args) {
   const bool decode = is_decode(variant, args);
   for (int i = 0; i < LOOP_COUNT; i++) {
-    if (far_is_decode_entry(loops[i]) == decode && far_serves(variant, loops[i], args)) return loops[i];
+    if (far_is_decode_entry(loops[i]) != decode || !can_read_mask(family, loops[i], &args->mask)) continue;
+    if (far_serves(variant, loops[i], args)) return loops[i];
   }
   return FAR_ENTRY_COUNT;
 }
@@ -61,11 +68,11 @@ far_stage *far_add_forward_stages(far_plan *plan, const far_variant *variant, fa
 static bool plan_forward(const far_gpu_facts *gpu, const far_call *call, far_plan *plan) {
   const far_forward_args *args = call->forward;
   far_variant variant = far_forward_variant(gpu->family, args, 0);
-  const far_entry entry = choose_entry(&variant, args);
+  const far_entry entry = choose_entry(gpu->family, &variant, args);
   if (entry == FAR_ENTRY_COUNT) return false;
   if (args->tiling > 0) {
     const far_variant wanted = far_forward_variant(gpu->family, args, args->tiling);
-    if (choose_entry(&wanted, args) == entry) variant = wanted;
+    if (choose_entry(gpu->family, &wanted, args) == entry) variant = wanted;
   }
 
   /* A tile of the `blocks` kernel is one row of the block mask, so each query head counts as a key head. */

@@ -31,6 +31,7 @@ static far_kernel_mask describe_mask(const far_mask *mask) {
               : mask->dtype == FAR_FLOAT32 ? FAR_FLOAT_MASK
                                            : FAR_HALF_MASK,
       .paired_keys = mask->key_stride == 1 && row_starts % 2 == 0,
+      .has_aligned_rows = row_starts * (uint64_t)far_dtype_bytes(mask->dtype) % 16 == 0,
   };
 }
 

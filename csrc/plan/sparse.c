@@ -5,8 +5,6 @@
 #include "plan/kernel_args.h"
 #include "plan/variants.h"
 
-enum { LARGE_NODE = 1024 /* Tokens, beyond which a split gets the larger workgroup. */ };
-
 static int64_t all_heads(const far_forward_args *args) { return args->batch * args->key_heads; }
 static int64_t row_bytes(const far_forward_args *args) { return args->head_size * far_dtype_bytes(args->dtype); }
 
@@ -79,6 +77,7 @@ bool far_sparse_pays_on(const far_gpu_facts *gpu, const far_forward_args *args) 
 }
 
 typedef struct stages {
+  const far_gpu_facts *gpu;
   far_plan *plan;
   const far_variant *variant;
   far_sparse_kernel_args kernel;
@@ -103,15 +102,22 @@ static int64_t enter_level(far_sparse_side *side, int unit, int level) {
   return side->span > FAR_CLUSTER ? far_divide_up(side->tokens, side->span) : 0;
 }
 
-static void add_splits(stages *all) {
+/* A wave finds a node's direction, and more of them only share its tokens. So they pay while the nodes are too few to
+ * fill the GPU. */
+static far_entry split_for(const far_gpu_facts *gpu, int64_t nodes, int node_tokens) {
+  if (node_tokens > 2048 && nodes <= gpu->multiprocessors) return FAR_LARGE_SPLIT;
+  return node_tokens > 256 && nodes <= INT64_C(8) * gpu->multiprocessors ? FAR_SPLIT : FAR_SMALL_SPLIT;
+}
+
+static void add_splits(stages *all, int64_t heads) {
   far_sparse_side *sides = all->kernel.sides;
   const int most_tokens = FAR_LARGER(sides[FAR_ROW_SIDE].tokens, sides[FAR_KEY_SIDE].tokens);
   for (int level = 0;; level++) {
     const int64_t nodes[2] = {[FAR_ROW_SIDE] = enter_level(&sides[FAR_ROW_SIDE], FAR_SPARSE_ROWS, level),
                               [FAR_KEY_SIDE] = enter_level(&sides[FAR_KEY_SIDE], FAR_SPARSE_KEYS, level)};
     if (nodes[0] + nodes[1] == 0) return;
-    add_stage(all, most_tokens >> level > LARGE_NODE ? FAR_LARGE_SPLIT : FAR_SPLIT, nodes[FAR_ROW_SIDE],
-              nodes[FAR_KEY_SIDE]);
+    const far_entry entry = split_for(all->gpu, heads * (nodes[0] + nodes[1]), most_tokens >> level);
+    add_stage(all, entry, nodes[FAR_ROW_SIDE], nodes[FAR_KEY_SIDE]);
     for (int i = 0; i < 2; i++) {
       if (nodes[i] > 0) FAR_SWAP(int *, sides[i].order, sides[i].next_order);
     }
@@ -126,7 +132,7 @@ static void add_ordering(stages *all, const far_forward_args *args) {
   add_stage(all, FAR_LANDMARKS, FAR_FEATURES / items, FAR_FEATURES / items);
   add_stage(all, FAR_PROJECT, far_divide_up(kernel->sides[FAR_ROW_SIDE].tokens, FAR_PROJECTED_TOKENS),
             far_divide_up(args->key_length, FAR_PROJECTED_TOKENS));
-  add_splits(all);
+  add_splits(all, all_heads(args));
   add_stage(all, FAR_GATHER, far_divide_up(tiles * (FAR_SPARSE_ROWS / FAR_CLUSTER), items),
             far_divide_up(kernel->problem.order.summary_keys, items)); /* Two to a block, as there are K and V. */
   add_stage(all, FAR_ROUTE, tiles, 0);
@@ -136,7 +142,7 @@ static bool plan_sparse(const far_gpu_facts *gpu, const far_call *call, far_plan
   const far_forward_args *args = call->forward;
   if (args->keep == 0) return false;
   const far_variant variant = far_sparse_variant(gpu->family, args);
-  stages all = {.plan = plan, .variant = &variant};
+  stages all = {.gpu = gpu, .plan = plan, .variant = &variant};
   far_forward_args ordered;
   plan->workspace_bytes = lay_out(args, &all.kernel, &ordered);
   add_ordering(&all, args);

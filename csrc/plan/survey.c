@@ -64,6 +64,7 @@ static void add_stage(const far_survey *survey, far_plan *plan, far_entry entry,
 
 bool far_begin_survey(far_survey *survey, far_plan *plan, const far_gpu_facts *gpu, const far_call *call,
                       const far_forward_args *args, size_t taken) {
+  survey->gpu = gpu;
   survey->variant.object = NULL;
   survey->workspace = (far_workspace){args->workspace, args->workspace_bytes, taken};
   if ((!args->mask.data && !args->block_mask.data) || args->query_length == 0 || args->key_length == 0) return true;
@@ -92,6 +93,16 @@ bool far_begin_survey(far_survey *survey, far_plan *plan, const far_gpu_facts *g
   return true;
 }
 
+/* Tiles now differ in length. A section of several rounds keeps the longest from starting last, and the tiles that
+ * run together still share their keys. Sections are about equal. */
+static int section_for_skipping(const far_gpu_facts *gpu, const far_geometry *geometry,
+                                const far_forward_kernel_args *loop) {
+  enum { ROUNDS = 3 };
+  const int64_t heads = (int64_t)loop->batch * loop->key_heads;
+  const int64_t wanted = (int64_t)ROUNDS * gpu->multiprocessors * geometry->occupancy / loop->row_tiles;
+  return (int)far_divide_up(heads, far_divide_up(heads, far_clamp(wanted, loop->heads_per_section, heads)));
+}
+
 void far_add_visits(far_survey *survey, far_plan *plan, const far_geometry *geometry, bool is_dkdv,
                     far_forward_kernel_args *loop) {
   if (!survey->variant.object) return;
@@ -106,6 +117,7 @@ void far_add_visits(far_survey *survey, far_plan *plan, const far_geometry *geom
       .head_stride = heads > 1 ? tiles : 0,
       .tile_words = (int)tile_words,
   };
+  if (kernel->bands > 1) loop->heads_per_section = section_for_skipping(survey->gpu, geometry, loop);
   kernel->problem.visits = loop->visits;
   kernel->problem.row_tiles = tiles;
   kernel->tile_rows = geometry->rows;

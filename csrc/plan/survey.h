@@ -5,6 +5,7 @@
 #include "plan/plan.h"
 
 typedef struct far_survey {
+  const far_gpu_facts *gpu;
   far_variant variant; /* Without an object if the call is not surveyed. */
   far_survey_kernel_args kernel;
   far_workspace workspace;

@@ -111,9 +111,12 @@ far_variant far_sparse_variant(const far_family *family, const far_forward_args 
   far_variant variant = {far_find_object(family, FAR_SOURCE_SPARSE, 0, args->dtype, size), (far_dtype)args->dtype,
                          .gflops = family->matrix_gflops};
   far_geometry *entries = variant.entries;
-  entries[FAR_BEGIN].threads = entries[FAR_LARGE_SPLIT].threads = FAR_LARGE_SPLIT_THREADS;
-  entries[FAR_LANDMARKS].threads = entries[FAR_GATHER].threads = entries[FAR_ROUTE].threads = FAR_ROW_KERNEL_THREADS;
-  entries[FAR_SPLIT].threads = FAR_SPLIT_THREADS;
+  entries[FAR_BEGIN].threads = FAR_BEGIN_THREADS;
+  entries[FAR_LANDMARKS].threads = entries[FAR_GATHER].threads = FAR_ROW_KERNEL_THREADS;
+  entries[FAR_LARGE_SPLIT].threads = FAR_LARGE_SPLIT_WAVES * family->wave_size;
+  entries[FAR_SPLIT].threads = FAR_SPLIT_WAVES * family->wave_size;
+  entries[FAR_SMALL_SPLIT].threads = family->wave_size;
+  entries[FAR_ROUTE].threads = FAR_ROUTE_THREADS;
   if (variant.object) {
     const far_sparse_tile_set *tiles = FAR_TILE_ROW(family->sparse_tiles, size);
     entries[FAR_ATTEND] = matrix_geometry(family, size, tiles->sparse, family->occupying_waves, false);

@@ -24,8 +24,9 @@ typedef struct far_kernel_mask {
   long long head_stride;
   long long query_stride;
   long long key_stride;
-  int kind;        /* A far_mask_kind. */
-  int paired_keys; /* Keys are dense, and each even key is aligned to two elements. */
+  int kind;             /* A far_mask_kind. */
+  int paired_keys;      /* Keys are dense, and each even key is aligned to two elements. */
+  int has_aligned_rows; /* Each starts at a multiple of 16 bytes. */
 } far_kernel_mask;
 
 /* How each batch entry finds lengths of its own; all pointers are null in a dense problem. See far_forward_args.
@@ -218,6 +219,13 @@ enum {
 };
 
 enum { FAR_BAND = 16, FAR_REACH_PARTS = 256, FAR_WORD_STEPS = 32 };
-enum { FAR_PROJECTED_TOKENS = 128, FAR_PROJECTING_WAVES = 4, FAR_SPLIT_THREADS = 128, FAR_LARGE_SPLIT_THREADS = 512 };
+enum { /* The workgroups of kernels/sparse/. */
+       FAR_BEGIN_THREADS = 512,
+       FAR_PROJECTED_TOKENS = 128,
+       FAR_PROJECTING_WAVES = 4,
+       FAR_LARGE_SPLIT_WAVES = 16,
+       FAR_SPLIT_WAVES = 4,
+       FAR_ROUTE_THREADS = 128,
+};
 
 #endif

@@ -18,8 +18,8 @@ enum {
 
 /* A block's rank for a cluster of rows is their means' logit, plus these times the block's radius and its logarithm:
  * roughly the logarithm of the error that its summaries would make. */
-#define FAR_RADIUS_WEIGHT 1.5F
-#define FAR_LOG_RADIUS_WEIGHT 2.0F
+#define FAR_RADIUS_WEIGHT 1.0F
+#define FAR_LOG_RADIUS_WEIGHT 1.5F
 
 #define FAR_LOG_CLUSTER 3.46573590F /* What a summary's logit gains by standing for FAR_CLUSTER keys. */
 

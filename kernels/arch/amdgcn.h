@@ -124,8 +124,6 @@ FAR_DEVICE T load_constant(const T *source) {
   return *(const FAR_CONSTANT T *)source;
 }
 
-FAR_DEVICE u32 load_uniform(const u32 *source) { return load_constant(source); }
-
 // Global loads need no alignment, and LLVM merges neighbouring ones by itself.
 constexpr bool kLoadsNeedAlignment = false;
 template <class Element>

@@ -110,9 +110,6 @@ FAR_DEVICE T load_constant(const T *source) {
   return __ldg(source);
 }
 
-// At an address that the whole wave shares, into a uniform register.
-FAR_DEVICE u32 load_uniform(const u32 *source) { return __reduce_or_sync(kWholeWave, __ldg(source)); }
-
 // Both halves of a pair share one load.
 constexpr bool kLoadsNeedAlignment = true;
 template <class Element>
@@ -162,6 +159,11 @@ FAR_DEVICE void start_copy(char *destination, const char *source, bool present) 
       "{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent;}" ::
           "r"(shared_address(destination)),
       "l"(source), "r"(static_cast<u32>(present)));
+}
+// The same for a chunk of which only the first `bytes` exist.
+FAR_DEVICE void start_partial_copy(char *destination, const char *source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)), "l"(source),
+               "r"(bytes));
 }
 FAR_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

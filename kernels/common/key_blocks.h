@@ -56,7 +56,7 @@ class VisitedBlocks {
     FAR_KEEP_LOOP while (key < end_) {
       const u32 step = static_cast<u32>(key) / S::kKeys, bit = step % FAR_WORD_STEPS;
       const far_visit_word *word = words_ + step / FAR_WORD_STEPS;
-      const u32 ahead = load_uniform(&word->visited) >> bit, masked = load_uniform(&word->masked) >> bit;
+      const u32 ahead = load_constant(&word->visited) >> bit, masked = load_constant(&word->masked) >> bit;
       if (ahead != 0) return {key + lowest_bit(ahead) * S::kKeys, (masked >> lowest_bit(ahead) & 1) != 0};
       key += static_cast<int>(FAR_WORD_STEPS - bit) * S::kKeys;
     }

@@ -14,7 +14,7 @@ class SummaryBiases {
   // `first_column`, the thread's, is a multiple of kBlockSummaries.
   template <class S>
   FAR_DEVICE SummaryBiases(const Work<S> &work, KeyBlock step, u32 first_column, float bias)
-      : bits_(load_uniform(&work.visits()[static_cast<u32>(step.key) / FAR_SPARSE_KEYS].masked) >>
+      : bits_(load_constant(&work.visits()[static_cast<u32>(step.key) / FAR_SPARSE_KEYS].masked) >>
               first_column / kBlockSummaries),
         bias_(bias) {}
 

@@ -74,7 +74,7 @@ class Work {
     unmasked_end_ = uniform(smaller(first_position + args.window_right + 1, sequence.keys));
 
     // The splits share out, in whole steps, the keys that some row can see.
-    constexpr int kAlignment = S::kMode == Mode::paged ? FAR_BLOCK : 1;
+    constexpr int kAlignment = S::kMode == Mode::paged || S::kMode == Mode::masked ? FAR_BLOCK : 1;
     int begin = larger(first_position - args.window_left, 0) / kAlignment * kAlignment;
     if ((is_for_masks(S::kMode) || S::kMode == Mode::general) && args.visits.words) begin -= begin % S::kKeys;
     const int end = larger(begin, smaller(last_position + args.window_right + 1, sequence.keys));

@@ -6,87 +6,127 @@
 
 namespace far {
 
-// With asynchronous copies, a step of a mask with 1 or 2 bytes to the element travels through LDS with K: a lane's own
-// columns are too scattered for loads. Each row comes in whole aligned chunks, so it may start anywhere in the first.
+// Each lane loads its own biases, which lie side by side.
 template <class S>
-class RowMask {
-  static constexpr bool kStages = !Matrix::kFetchesIntoRegisters;
-  static constexpr int kOffsetBytes = S::kRows * sizeof(i64), kRowBytes = S::kKeys * kHalfBytes + kChunkBytes;
+class LoadedRowMask {
   static_assert(S::kThreads >= S::kRows);
-  using Wave = WaveScores<S>;
 
  public:
-  static constexpr int kBytes = kOffsetBytes + (kStages ? S::kRows * kRowBytes : 0);
+  static constexpr int kBytes = S::kRows * sizeof(i64);
 
-  FAR_DEVICE RowMask(const far_forward_kernel_args &args, const Work<S> &work, char *memory)
+  FAR_DEVICE LoadedRowMask(const far_forward_kernel_args &args, const Work<S> &work, char *memory)
       : args_(args), memory_(memory), score_scale_(args.score_scale) {
     const i64 offset = work.row(thread_index()).offset_in(args.mask);
     if (thread_index() < S::kRows) store_as(memory + thread_index() * sizeof(i64), offset);
-    if constexpr (kStages) workgroup_barrier();
   }
 
-  FAR_DEVICE void fetch(KeyBlock block) const {
-    if (!is_staged(block)) return;
-    constexpr int kRowLanes = FAR_WAVE_SIZE * Matrix::kLaneRows / FAR_BLOCK;
-    const int bytes = args_.mask.kind == FAR_BOOL_MASK ? sizeof(BoolMask) : sizeof(HalfMask);
-    Wave::for_each_row([&](int q, int r) {
-      const char *first = mask_row(q, r) + block.key * bytes;
-      const int skipped = misalignment(first), own = static_cast<int>(lane_index() % kRowLanes * kChunkBytes);
-      FAR_UNROLL for (int further = 0; further < kRowBytes; further += kRowLanes * kChunkBytes) {
-        if (own + further >= skipped + S::kKeys * bytes) continue;
-        Matrix::ChunkCopy().start(staged_row(q, r) + own + further, first - skipped + own + further, true);
-      }
-    });
-  }
-
-  FAR_DEVICE static void commit(KeyBlock) {}  // K's waits for all copies.
+  FAR_DEVICE static void fetch(KeyBlock) {}
+  FAR_DEVICE static void commit(KeyBlock) {}
 
   // Scales raw scores, and applies the masks.
-  FAR_DEVICE void apply(Wave &wave, KeyBlock block) const {
+  FAR_DEVICE void apply(WaveScores<S> &wave, KeyBlock block) const {
     wave.scale(score_scale_);
     if (!block.is_masked) return;
     FAR_OPTIONAL_BRANCH();
-    if (is_staged(block)) {
-      args_.mask.kind == FAR_BOOL_MASK ? add_staged<BoolMask>(wave, block.key) : add_staged<HalfMask>(wave, block.key);
-    } else {
-      wave.add_mask(block.key, [&](int q, int r) { return mask_row(q, r); });
-    }
+    wave.add_mask(block.key, [&](int q, int r) { return mask_row(q, r); });
     wave.hide_blocks(block);
     finish_product(wave.scores);
   }
 
- private:
-  // Not at the end of the keys, where the last chunk could pass the end of the mask.
-  FAR_DEVICE bool is_staged(KeyBlock block) const {
-    const far_kernel_mask &mask = args_.mask;
-    const bool is_dense = mask.kind == FAR_BOOL_MASK
-                              ? mask.key_stride == sizeof(BoolMask)
-                              : mask.kind == FAR_HALF_MASK && mask.key_stride == sizeof(HalfMask);
-    return kStages && block.is_masked && is_dense && block.key + S::kKeys + kChunkBytes <= args_.key_length;
-  }
-
-  template <class Element>
-  FAR_DEVICE void add_staged(Wave &wave, int first_key) const {
-    typename Wave::template PerRow<const char *> rows;
-    Wave::for_each_row([&](int q, int r) {
-      const int skipped = misalignment(mask_row(q, r) + first_key * sizeof(Element));
-      rows[q][r] = staged_row(q, r) + skipped + Matrix::first_column() * sizeof(Element);
-    });
-    wave.for_each_score([&](float score, int q, int r, int column) {
-      return score + mask_bias<S::kDtype, Element>(load_as<Element>(rows[q][r] + column * sizeof(Element)));
-    });
-  }
-
-  FAR_DEVICE static int misalignment(const char *address) { return reinterpret_cast<u64>(address) % kChunkBytes; }
-
+ protected:
   FAR_DEVICE const char *mask_row(int q, int r) const {
-    return args_.mask.data + load_as<i64>(memory_ + Wave::row_index(q, r) * sizeof(i64));
+    return args_.mask.data + load_as<i64>(memory_ + WaveScores<S>::row_index(q, r) * sizeof(i64));
   }
-  FAR_DEVICE char *staged_row(int q, int r) const { return memory_ + kOffsetBytes + Wave::row_index(q, r) * kRowBytes; }
 
   const far_forward_kernel_args &args_;
   char *const memory_;
   Held<float> score_scale_;
 };
+
+// For a unit whose lanes' columns are too scattered for that: a step's part travels through LDS with K, by asynchronous
+// copies. It takes only dense rows of 1 or 2 bytes to the element. They come in whole aligned chunks, so a row may
+// start anywhere in its first.
+template <class S, class M = Matrix>
+class StagedRowMask : LoadedRowMask<S> {
+  using Base = LoadedRowMask<S>;
+  using Base::args_, Base::mask_row;
+  using Wave = WaveScores<S>;
+  using Tile = M::template RowTile<kHalfBytes, S::kRows, S::kKeys, S::kThreads>;
+  static constexpr int kRowLanes = FAR_WAVE_SIZE * M::kLaneRows / FAR_BLOCK, kPassBytes = kRowLanes * kChunkBytes;
+
+ public:
+  static constexpr int kBytes = Base::kBytes + Tile::kBytes;
+  using Base::commit;  // K's waits for all copies.
+
+  FAR_DEVICE StagedRowMask(const far_forward_kernel_args &args, const Work<S> &work, char *memory)
+      : Base(args, work, memory) {
+    workgroup_barrier();
+  }
+
+  FAR_DEVICE void fetch(KeyBlock block) const {
+    if (!block.is_masked || !args_.mask.data) return;
+    const int width = args_.mask.kind == FAR_BOOL_MASK ? sizeof(BoolMask) : sizeof(HalfMask);
+    const int own = static_cast<int>(lane_index() % kRowLanes * kChunkBytes);
+    const int step_bytes = S::kKeys * width, bytes_left = (args_.key_length - block.key) * width;
+    Wave::for_each_row([&](int q, int r) {
+      const int skipped = misalignment(q, r);
+      const char *source = mask_row(q, r) + (block.key * width - skipped + own);
+      FAR_UNROLL for (int further = 0; further <= S::kKeys * kHalfBytes; further += kPassBytes) {
+        if (own + further >= skipped + step_bytes) continue;
+        M::ChunkCopy::start_some(staged_row(q, r) + own + further, source + further,
+                                 clamped(skipped + bytes_left - own - further, 0, kChunkBytes));
+      }
+    });
+  }
+
+  // The scale and the bias are one multiply-add, as for a key mask.
+  FAR_DEVICE void apply(Wave &wave, KeyBlock block) const {
+    if (!block.is_masked || !args_.mask.data) {
+      wave.scale(args_.score_scale);
+    } else if (args_.mask.kind == FAR_BOOL_MASK) {
+      add_elements<BoolMask>(wave);
+    } else if (args_.mask.has_aligned_rows) {
+      add_blocks(wave);
+    } else {
+      add_elements<HalfMask>(wave);
+    }
+    wave.hide_blocks(block);
+  }
+
+ private:
+  template <class Element>
+  FAR_DEVICE void add_elements(Wave &wave) const {
+    typename Wave::template PerRow<const char *> rows;
+    Wave::for_each_row([&](int q, int r) {
+      rows[q][r] = staged_row(q, r) + misalignment(q, r) + M::first_column() * sizeof(Element);
+    });
+    wave.for_each_score([&](float score, int q, int r, int column) {
+      const u32 bits = load_as<Element>(rows[q][r] + column * sizeof(Element));
+      return __builtin_fmaf(score, args_.score_scale, mask_bias<S::kDtype, Element>(bits));
+    });
+  }
+
+  // An operand of rows is laid out like a block of scores.
+  FAR_DEVICE void add_blocks(Wave &wave) const {
+    FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
+      FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
+        const auto pairs = Tile::query_operand(tile() + Tile::offset(S::first_row(), 0), q, k);
+        FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
+          const float bias = chunk_element<S::kDtype>(pairs, e);
+          wave.scores[q][k][e] = __builtin_fmaf(wave.scores[q][k][e], args_.score_scale, bias);
+        }
+      }
+    }
+  }
+
+  // The same in every step, since those start at multiples of a chunk.
+  FAR_DEVICE int misalignment(int q, int r) const { return reinterpret_cast<u64>(mask_row(q, r)) % kChunkBytes; }
+
+  FAR_DEVICE char *tile() const { return Base::memory_ + Base::kBytes; }
+  FAR_DEVICE char *staged_row(int q, int r) const { return tile() + Tile::offset(Wave::row_index(q, r), 0); }
+};
+
+template <class S>
+using RowMask = Either<Matrix::kFetchesIntoRegisters, LoadedRowMask<S>, StagedRowMask<S>>::Type;
 
 }  // namespace far

@@ -33,12 +33,14 @@ class BandSurvey {
                static_cast<int>(band / args.bands % args.mask_heads)} {}
 
   FAR_DEVICE void run() {
+    const bool is_aligned = args_.problem.mask.has_aligned_rows && args_.problem.mask.key_stride == sizeof(Element);
     bool expects_bias = false;  // Then one row will likely do, so a dense bias is hardly read.
     FAR_KEEP_LOOP for (int column = wave_index(); column < args_.columns; column += kWaves) {
       const int key = column * FAR_MASK_BLOCK + static_cast<int>(lane_index() % kRowLanes) * kRun;
       far_cell cell = FAR_MIXED_CELL;
-      if (!expects_bias || !any_lane(read_run(first_, key).surely_mixes())) {
-        const BiasRange range = read_cell(key);
+      if (!expects_bias || !any_lane(read_run<false>(first_, key).surely_mixes())) {
+        const bool is_whole = is_aligned && (column + 1) * FAR_MASK_BLOCK <= args_.problem.key_length;
+        const BiasRange range = is_whole ? read_cell<true>(key) : read_cell<false>(key);
         cell = classify(range);
         expects_bias = any_lane(range.surely_mixes()) && (!args_.depths || anchored_in_wave() == kAllRows);
       }
@@ -48,13 +50,14 @@ class BandSurvey {
   }
 
  private:
+  template <bool kIsWhole>
   FAR_DEVICE BiasRange read_cell(int key) {
     const far_forward_kernel_args &problem = args_.problem;
     BiasRange range;
     FAR_UNROLL for (int pass = 0; pass < kPasses; pass++) {
       const int index = pass * kPassRows + static_cast<int>(lane_index() / kRowLanes);
       const Row row = {first_.batch, smaller(first_.token + index, problem.query_length - 1), first_.head};
-      const BiasRange run = read_run(row, key);
+      const BiasRange run = read_run<kIsWhole>(row, key);
       const int position = row.token + problem.key_length - problem.query_length, last = problem.key_length - 1;
       const bool is_seen = smaller(key, last) >= position - problem.window_left &&
                            smaller(key + kRun - 1, last) <= position + problem.window_right;
@@ -64,15 +67,15 @@ class BandSurvey {
     return range;
   }
 
-  // Keys past the end repeat the last.
+  // In one load if kIsWhole. Otherwise, keys past the end repeat the last.
+  template <bool kIsWhole>
   FAR_DEVICE BiasRange read_run(Row row, int key) const {
     const far_forward_kernel_args &problem = args_.problem;
     using Run = Vector<Element, kRun>;
-    const char *mask_row = row.in(problem.mask), *first = mask_row + static_cast<i64>(key) * sizeof(Element);
+    const char *mask_row = row.in(problem.mask);
     Run run;
-    if (problem.mask.key_stride == sizeof(Element) && key + kRun <= problem.key_length &&
-        reinterpret_cast<u64>(first) % alignof(Run) == 0) {
-      run = load_as<Run>(first);
+    if constexpr (kIsWhole) {
+      run = load_as<Run>(mask_row + static_cast<i64>(key) * sizeof(Element));
     } else {
       FAR_UNROLL for (int i = 0; i < kRun; i++) run[i] = read_mask<Element>(problem, mask_row, key + i);
     }

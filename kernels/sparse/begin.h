@@ -6,13 +6,26 @@
 
 namespace far {
 
+FAR_DEVICE void store_extent(const far_sparse_kernel_args &args, const Side &side, far_order_extent extent) {
+  if (thread_index() != 0 || side.key_head() != 0) return;
+  side->extents[side.batch()] = extent;
+  if (side.is_of_keys()) args.key_lengths[side.batch()] = args.problem.order.summary_keys + extent.count;
+}
+
 // A workgroup puts one head's protected tokens first, and leaves out hidden keys. It fills both buffers, since the
 // splits copy only the free tokens.
 FAR_DEVICE void begin_order(const far_sparse_kernel_args &args) {
-  constexpr int kWaves = FAR_LARGE_SPLIT_THREADS / FAR_WAVE_SIZE;
+  constexpr int kWaves = FAR_BEGIN_THREADS / FAR_WAVE_SIZE;
   const Side side(args);
   const far_kernel_mask &mask = args.problem.mask;
   const Stretch own = Stretch{0, side->tokens}.of_wave(kWaves);
+
+  if (!side->protected_tokens && !(side.is_of_keys() && mask.data)) {
+    for (int index = static_cast<int>(thread_index()); index < side->tokens; index += FAR_BEGIN_THREADS) {
+      side.of_head(side->order)[index] = index;
+    }
+    return store_extent(args, side, {0, side->tokens});
+  }
 
   // body(token, the votes of the protected, those of the free)
   const auto for_each_token = [&](auto body) {
@@ -43,10 +56,7 @@ FAR_DEVICE void begin_order(const far_sparse_kernel_args &args) {
     extent = {extent.protected_count + counts[wave][0], extent.count + counts[wave][0] + counts[wave][1]};
     if (wave < wave_index()) guarded += counts[wave][0], free += counts[wave][1];
   }
-  if (thread_index() == 0 && side.key_head() == 0) {
-    side->extents[side.batch()] = extent;
-    if (side.is_of_keys()) args.key_lengths[side.batch()] = args.problem.order.summary_keys + extent.count;
-  }
+  store_extent(args, side, extent);
   for_each_token([&](int index, u64 protected_votes, u64 free_votes) {
     const int place = protected_votes >> lane_index() & 1
                           ? guarded + votes_before_lane(protected_votes)

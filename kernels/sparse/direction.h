@@ -1,4 +1,4 @@
-// The direction in which a sample of tokens' features spreads most, by power iteration.
+// The direction in which a sample of tokens' features spreads most, by power iteration. One wave finds it.
 #pragma once
 
 #include "sparse/side.h"
@@ -8,13 +8,10 @@ namespace far {
 constexpr int kLaneFeatures = kChunkElements<kHalfBytes>;
 constexpr int kTokenLanes = FAR_FEATURES / kLaneFeatures;  // Neighbours, with a chunk each.
 
-// A lane's part of a token's features, or of a direction.
-struct Features {
+// A lane's part of a token, of a sum of tokens or of a direction.
+struct alignas(kChunkBytes) Features {
   float values[kLaneFeatures];
 
-  FAR_DEVICE static Chunk load(const char *all, u32 token) {
-    return load_as<Chunk>(all + (token * kFeatureBytes + lane_index() % kTokenLanes * kChunkBytes));
-  }
   FAR_DEVICE static Features of(const Chunk &chunk) {
     Features found;
     FAR_UNROLL for (int i = 0; i < kLaneFeatures; i++) found.values[i] = chunk_element<Dtype::fp16>(chunk, i);
@@ -26,93 +23,116 @@ struct Features {
     FAR_UNROLL for (int i = 0; i < kLaneFeatures; i++) sum += values[i] * other.values[i];
     return sum;
   }
-  FAR_DEVICE float dot(const Features &other) const { return sum_over_lanes<1, kTokenLanes>(own_dot(other)); }
 
   FAR_DEVICE void add(const Features &other, float factor) {
     FAR_UNROLL for (int i = 0; i < kLaneFeatures; i++) values[i] += other.values[i] * factor;
   }
+
+  FAR_DEVICE void add_up_over_wave() {
+    FAR_UNROLL for (int i = 0; i < kLaneFeatures; i++) values[i] =
+        sum_over_lanes<kTokenLanes, FAR_WAVE_SIZE>(values[i]);
+  }
 };
 
-// The sample stays in a workgroup's registers, less its mean. All threads call each method.
-template <int kThreads>
-class Sample {
-  static constexpr int kOwn = 4, kWaves = kThreads / FAR_WAVE_SIZE;
+// Each lane has a token, and shares it with its neighbours: its slot i holds a chunk of the token of the lane whose
+// number differs from its own by the bits of i.
+FAR_DEVICE void load_slots(Chunk (&slots)[kTokenLanes], const char *features, u32 own_token) {
+  FAR_UNROLL for (u32 i = 0; i < kTokenLanes; i++) {
+    const u32 token = i == 0 ? own_token : word_from_lane_xor(own_token, i);
+    slots[i] = load_as<Chunk>(features + (token * kFeatureBytes + lane_index() % kTokenLanes * kChunkBytes));
+  }
+}
 
+// Adds up term(slot) over the chunks of this lane's token.
+template <class Term>
+FAR_DEVICE float sum_over_token(Term term) {
+  float sums[kTokenLanes];
+  FAR_UNROLL for (int i = 0; i < kTokenLanes; i++) sums[i] = term(i);
+  FAR_UNROLL for (int half = kTokenLanes / 2; half > 0; half /= 2) {
+    FAR_UNROLL for (int i = 0; i < half; i++) sums[i] += from_lane_xor(sums[i + half], half);
+  }
+  return sums[0];
+}
+
+// Evenly spaced tokens of a node, which is its own sample if it has kCount. They wait in LDS, each for the lanes that
+// loaded it: widened, they would fill the registers.
+class Sample {
  public:
-  static constexpr int kCount = kThreads / kTokenLanes * kOwn;
+  static constexpr int kCount = FAR_SPARSE_KEYS, kParts = kCount / FAR_WAVE_SIZE;
+
   struct Memory {
-    alignas(kChunkBytes) Features sums[2][kWaves][kTokenLanes];
+    Chunk slots[kParts][kTokenLanes][FAR_WAVE_SIZE];
+    int tokens[kCount];
+
+    // The results, for a barrier to publish.
+    alignas(kChunkBytes) float projections[kCount];
+    Features direction[kTokenLanes];
   };
 
-  // Evenly spaced among `count` tokens of `order`.
+  // Of the lane's token in a part.
+  FAR_DEVICE static u32 number(int part) { return part * FAR_WAVE_SIZE + lane_index(); }
+
   FAR_DEVICE Sample(Memory &memory, const char *features, const int *order, u32 count) : memory_(memory) {
-    FAR_UNROLL for (int i = 0; i < kOwn; i++) {
-      tokens_[i] = Features::of(Features::load(features, order[(2 * index(i) + 1) * count / (2 * kCount)]));
+    FAR_UNROLL for (int part = 0; part < kParts; part++) {
+      const int token = order[(2 * number(part) + 1) * count / (2 * kCount)];
+      Chunk slots[kTokenLanes];
+      load_slots(slots, features, token);
+      memory.tokens[number(part)] = token;
+      FAR_UNROLL for (int i = 0; i < kTokenLanes; i++) {
+        memory.slots[part][i][lane_index()] = slots[i];
+        mean_.add(Features::of(slots[i]), 1.0f / kCount);
+      }
     }
-    mean_ = weighted_sum([](int) { return 1.0f / kCount; });
-    FAR_UNROLL for (int i = 0; i < kOwn; i++) tokens_[i].add(mean_, -1.0f);
+    mean_.add_up_over_wave();
   }
 
-  // Far tokens weigh most at the start, so that an outlier ends up on the outside.
-  FAR_DEVICE Features direction() {
-    Features found = normalised(weighted_sum([&](int i) {
-      const u32 draw = (index(i) + 1) * (index(i) + 1) * 0x9e3779b9u;
-      return tokens_[i].dot(tokens_[i]) * static_cast<float>(static_cast<int>(draw)) * 0x1p-31f;
-    }));
-    FAR_UNROLL for (int round = 0; round < FAR_POWER_ITERATIONS; round++) {
-      found = normalised(weighted_sum([&](int i) { return tokens_[i].dot(found); }));
+  // Returns the largest squared distance of one of this lane's tokens from the mean.
+  FAR_DEVICE float study() {
+    float farthest = 0.0f;
+    // Far tokens weigh most at the start, so that an outlier ends up on the outside.
+    Features direction = weighted_sum([&](int part, const Features *slots) {
+      const float square = sum_over_token([&](int i) { return slots[i].own_dot(slots[i]); });
+      const u32 draw = (number(part) + 1) * (number(part) + 1) * 0x9e3779b9u;
+      farthest = fast_max(farthest, square);
+      return square * static_cast<float>(static_cast<int>(draw)) * 0x1p-31f;
+    });
+    FAR_KEEP_LOOP for (int round = 0; round < FAR_POWER_ITERATIONS; round++) {
+      direction = weighted_sum([&](int, const Features *slots) {
+        return sum_over_token([&](int i) { return slots[i].own_dot(direction); });
+      });
     }
-    return found;
-  }
-
-  // These two fill values[kCount], for a barrier to publish.
-  FAR_DEVICE void project(const Features &direction, float *values) const {
-    const float offset = mean_.dot(direction);
-    store(values, [&](int i) { return tokens_[i].dot(direction) + offset; });
-  }
-  FAR_DEVICE void find_squared_distances(float *values) const {
-    store(values, [&](int i) { return tokens_[i].dot(tokens_[i]); });
+    FAR_KEEP_LOOP for (int part = 0; part < kParts; part++) {
+      memory_.projections[number(part)] =
+          sum_over_token([&](int i) { return Features::of(memory_.slots[part][i][lane_index()]).own_dot(direction); });
+    }
+    if (lane_index() < kTokenLanes) memory_.direction[lane_index()] = direction;
+    return farthest;
   }
 
  private:
-  FAR_DEVICE static u32 index(int i) { return thread_index() / kTokenLanes * kOwn + i; }
-
-  template <class Value>
-  FAR_DEVICE static void store(float *values, Value value) {
-    FAR_UNROLL for (int i = 0; i < kOwn; i++) {
-      const float found = value(i);
-      if (thread_index() % kTokenLanes == 0) values[index(i)] = found;
+  // Of the tokens less their mean, each times weight(part, slots). It is divided by the sum of its sizes, which cannot
+  // overflow.
+  template <class Weight>
+  FAR_DEVICE Features weighted_sum(Weight weight) const {
+    Features total = {}, unit = {};
+    FAR_KEEP_LOOP for (int part = 0; part < kParts; part++) {
+      Features slots[kTokenLanes];
+      FAR_UNROLL for (int i = 0; i < kTokenLanes; i++) {
+        slots[i] = Features::of(memory_.slots[part][i][lane_index()]);
+        slots[i].add(mean_, -1.0f);
+      }
+      const float own = weight(part, slots);
+      FAR_UNROLL for (u32 i = 0; i < kTokenLanes; i++) total.add(slots[i], i == 0 ? own : from_lane_xor(own, i));
     }
-  }
-
-  // By the sum of its sizes, which cannot overflow.
-  FAR_DEVICE static Features normalised(const Features &direction) {
+    total.add_up_over_wave();
     float size = 0x1p-120f;
-    FAR_UNROLL for (int i = 0; i < kLaneFeatures; i++) size += __builtin_fabsf(direction.values[i]);
-    Features unit = {};
-    unit.add(direction, fast_reciprocal(sum_over_lanes<1, kTokenLanes>(size)));
+    FAR_UNROLL for (int i = 0; i < kLaneFeatures; i++) size += __builtin_fabsf(total.values[i]);
+    unit.add(total, fast_reciprocal(sum_over_lanes<1, kTokenLanes>(size)));
     return unit;
   }
 
-  template <class Weight>
-  FAR_DEVICE Features weighted_sum(Weight weight) {
-    Features own = {}, all = {};
-    FAR_UNROLL for (int i = 0; i < kOwn; i++) own.add(tokens_[i], weight(i));
-    FAR_UNROLL for (int i = 0; i < kLaneFeatures; i++) {
-      own.values[i] = sum_over_lanes<kTokenLanes, FAR_WAVE_SIZE>(own.values[i]);
-    }
-    buffer_ = 1 - buffer_;
-    if (lane_index() < kTokenLanes) memory_.sums[buffer_][wave_index()][lane_index()] = own;
-    workgroup_barrier();
-    _Pragma("unroll 4") for (int wave = 0; wave < kWaves; wave++) {
-      all.add(memory_.sums[buffer_][wave][lane_index() % kTokenLanes], 1.0f);
-    }
-    return all;
-  }
-
   Memory &memory_;
-  Features tokens_[kOwn], mean_;
-  int buffer_ = 0;
+  Features mean_ = {};
 };
 
 }  // namespace far

@@ -1,7 +1,7 @@
 // Chooses the blocks of keys to which a tile of rows attends exactly. A workgroup takes one tile.
 //
 // Each of the tile's clusters ranks the blocks, and measures how far each lies below its best one. The tile keeps those
-// whose least distance is smallest. Threads hold the ranks in registers, so more than kWindow blocks are dealt into
+// whose least distance is smallest. LDS holds the logits, so more than kWindow blocks are dealt into
 // windows, like cards, each of which keeps its share.
 #pragma once
 
@@ -11,14 +11,15 @@ namespace far {
 
 template <Dtype kDtype, int kHeadSize>
 class Route {
-  static constexpr int kThreads = FAR_ROW_KERNEL_THREADS, kWaves = kThreads / FAR_WAVE_SIZE;
-  static constexpr int kSlots = 8, kPlaceBits = 11, kWindow = kThreads * kSlots;
+  static constexpr int kThreads = FAR_ROUTE_THREADS, kWaves = kThreads / FAR_WAVE_SIZE;
+  static constexpr int kSlots = 8, kAtOnce = 2, kPlaceBits = 10, kWindow = kThreads * kSlots;
   static constexpr int kClusters = FAR_SPARSE_ROWS / FAR_CLUSTER;
   static constexpr int kElements = kChunkElements<kElementBytes<kDtype>>, kChunks = kHeadSize / kElements;
   static_assert(kWindow == 1 << kPlaceBits);
 
   struct Memory {
-    alignas(kChunkBytes) float row_means[kClusters][kHeadSize];
+    Vector<float, kClusters> row_means[kHeadSize];
+    Vector<float, kClusters> logits[kWindow];  // Each for the thread that found it.
     float best[kWaves][kClusters];
     int counts[2][kWaves];
     u32 skipped[FAR_MOST_SPARSE_TOKENS / FAR_SPARSE_KEYS / FAR_WORD_STEPS];  // A bit for each block.
@@ -36,7 +37,7 @@ class Route {
     const int summary_steps = args_.problem.order.summary_keys / FAR_SPARSE_KEYS;  // One for each word of blocks.
     for (int word = static_cast<int>(thread_index()); word < summary_steps; word += kThreads) memory.skipped[word] = 0;
     for (u32 i = thread_index(); i < kClusters * kHeadSize; i += kThreads) {
-      memory.row_means[i / kHeadSize][i % kHeadSize] = args_.row_means[tile_ * kClusters * kHeadSize + i];
+      memory.row_means[i % kHeadSize][i / kHeadSize] = args_.row_means[tile_ * kClusters * kHeadSize + i];
     }
     workgroup_barrier();
     if (rows_.block * FAR_SPARSE_ROWS >= rows_.extent().protected_count) choose(memory);
@@ -86,39 +87,50 @@ class Route {
   // A rank is a distance, in the top 16 bits of a float, and then a place: so all differ, and the lowest is best.
   FAR_DEVICE void rank(Memory &memory, Hand hand, u32 (&ranks)[kSlots]) const {
     const i64 head = static_cast<i64>(rows_.head) * args_.key_blocks;
-    float logits[kSlots][kClusters] = {};
-    _Pragma("unroll 2") for (int chunk = 0; chunk < kChunks; chunk++) {
-      const char *means = args_.block_means + (head * kChunks + chunk * args_.key_blocks) * kChunkBytes;
-      Chunk keys[kSlots] = {};
-      hand.for_each_slot([&](int slot) { keys[slot] = load_as<Chunk>(means + hand.block(slot) * kChunkBytes); });
-      float rows[kClusters][kElements];
-      FAR_UNROLL for (int i = 0; i < kClusters * kElements; i++) {
-        rows[i / kElements][i % kElements] = memory.row_means[i / kElements][chunk * kElements + i % kElements];
-      }
-      hand.for_each_slot([&](int slot) {
-        FAR_UNROLL for (int i = 0; i < kElements; i++) {
-          FAR_UNROLL for (int c = 0; c < kClusters; c++) logits[slot][c] +=
-              rows[c][i] * chunk_element<kDtype>(keys[slot], i);
-        }
-      });
-    }
-
     float best[kClusters];
     FAR_UNROLL for (int c = 0; c < kClusters; c++) best[c] = kLowest;
-    hand.for_each_slot([&](int slot) {
-      const float bonus = args_.block_bonuses[head + hand.block(slot)];
-      FAR_UNROLL for (int c = 0; c < kClusters; c++) {
-        logits[slot][c] = logits[slot][c] * args_.problem.score_scale + bonus;
-        best[c] = fast_max(best[c], logits[slot][c]);
+    FAR_KEEP_LOOP for (int slot = 0; slot * kThreads < hand.count; slot += kAtOnce) {
+      Vector<float, kClusters> logits[kAtOnce] = {};
+      multiply(memory, hand, slot, logits);
+      FAR_UNROLL for (int i = 0; i < kAtOnce; i++) {
+        const float bonus = args_.block_bonuses[head + hand.block(slot + i)];
+        FAR_UNROLL for (int c = 0; c < kClusters; c++) {
+          logits[i][c] = logits[i][c] * args_.problem.score_scale + bonus;
+          best[c] = fast_max(best[c], logits[i][c]);
+        }
+        memory.logits[hand.place(slot + i)] = logits[i];
       }
-    });
+    }
     max_over_workgroup(memory, best);
     hand.for_each_slot([&](int slot) {
+      const Vector<float, kClusters> logits = memory.logits[hand.place(slot)];
       u32 distance = bits_as<u32>(+kInfinity);
-      FAR_UNROLL for (int c = 0; c < kClusters; c++) distance =
-          smaller(distance, bits_as<u32>(best[c] - logits[slot][c]));
+      FAR_UNROLL for (int c = 0; c < kClusters; c++) distance = smaller(distance, bits_as<u32>(best[c] - logits[c]));
       ranks[slot] = hand.has(slot) ? distance >> 16 << kPlaceBits | hand.place(slot) : ~0u;
     });
+  }
+
+  // The clusters' means, times those of the blocks in kAtOnce slots.
+  FAR_DEVICE void multiply(const Memory &memory, Hand hand, int slot, Vector<float, kClusters> (&sums)[kAtOnce]) const {
+    const char *means = args_.block_means + static_cast<i64>(rows_.head) * kChunks * args_.key_blocks * kChunkBytes;
+    constexpr int kInFlight = 4;
+    FAR_KEEP_LOOP for (int first = 0; first < kChunks; first += kInFlight) {
+      Chunk keys[kInFlight][kAtOnce];
+      FAR_UNROLL for (int n = 0; n < kInFlight * kAtOnce; n++) {
+        const int index = (first + n / kAtOnce) * args_.key_blocks + hand.block(slot + n % kAtOnce);
+        keys[n / kAtOnce][n % kAtOnce] = load_as<Chunk>(means + index * kChunkBytes);
+      }
+      FAR_UNROLL for (int chunk = 0; chunk < kInFlight; chunk++) {
+        const int channel = fresh((first + chunk) * kElements);  // Or LLVM reads all of the rows' means first.
+        FAR_UNROLL for (int i = 0; i < kAtOnce; i++) {
+          FAR_UNROLL for (int n = 0; n < kElements * kClusters; n++) {
+            sums[i][n % kClusters] += memory.row_means[channel + n / kClusters][n % kClusters] *
+                                      chunk_element<kDtype>(keys[chunk][i], n / kClusters);
+          }
+          FAR_OPAQUE("v", sums[i]);
+        }
+      }
+    }
   }
 
   FAR_DEVICE static void max_over_workgroup(Memory &memory, float (&values)[kClusters]) {

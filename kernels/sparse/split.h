@@ -9,17 +9,14 @@
 
 namespace far {
 
-template <int kThreads>
+template <int kWaves>
 class Split {
-  static constexpr int kWaves = kThreads / FAR_WAVE_SIZE, kSamples = Sample<kThreads>::kCount;
+  static constexpr int kThreads = kWaves * FAR_WAVE_SIZE, kSamples = Sample::kCount;
   static constexpr int kBins = 256, kLaneBins = kBins / FAR_WAVE_SIZE;
-  static_assert(kSamples >= FAR_SPARSE_KEYS, "a block's radius is that of its sample");
 
   struct Memory {
-    Sample<kThreads>::Memory sample;
     alignas(kChunkBytes) u32 counts[kWaves][kBins];
-    alignas(kChunkBytes) float projections[kSamples];
-    float squared_distances[kSamples];
+    Sample::Memory sample;
     float bounds[2];  // The bins divide what lies between them, but for the first and the last.
   };
 
@@ -44,9 +41,14 @@ class Split {
     }
     FAR_LDS Memory memory;
     for (u32 bin = lane_index(); bin < kBins; bin += FAR_WAVE_SIZE) memory.counts[wave_index()][bin] = 0;
-    const Features direction = study_sample(memory);
+    if (wave_index() == 0) study_sample(memory);
+    workgroup_barrier();
+    if (wave_index() == 0) rank_sample(memory);
+    if (end_ - begin_ == kSamples) return;
+    workgroup_barrier();
+
     const Stretch own = Stretch{begin_, end_}.of_wave(kWaves);
-    fill_bins(memory, own, direction);
+    fill_bins(memory, own);
     workgroup_barrier();
     move_tokens(own, find_cut(memory));
   }
@@ -62,61 +64,51 @@ class Split {
     return uniform(clamped(static_cast<int>(place), extent.protected_count, extent.count));
   }
 
-  // Returns the direction. The bounds are a quarter of the sample to each side of where the boundary should be.
-  FAR_DEVICE Features study_sample(Memory &memory) const {
-    Sample<kThreads> sample(memory.sample, features_, order_ + begin_, end_ - begin_);
-    const bool is_block = side_.is_of_keys() && side_->span == FAR_SPARSE_KEYS;
-    if (is_block) sample.find_squared_distances(memory.squared_distances);
-    const Features direction = sample.direction();
-    sample.project(direction, memory.projections);
-    workgroup_barrier();
+  FAR_DEVICE void study_sample(Memory &memory) const {
+    const u32 farthest = bits_as<u32>(Sample(memory.sample, features_, order_ + begin_, end_ - begin_).study());
+    if (!side_.is_of_keys() || side_->span != FAR_SPARSE_KEYS) return;
 
-    if (thread_index() < kSamples) {
-      const float own = memory.projections[thread_index()];
-      int rank = 0;
-      _Pragma("unroll 8") for (u32 other = 0; other < kSamples; other++) {
-        const float theirs = memory.projections[other];
-        rank += theirs < own || (theirs == own && other < thread_index());
-      }
-      const int expected = static_cast<int>(static_cast<u32>(middle_ - begin_) * kSamples / (end_ - begin_));
-      if (rank == larger(expected - kSamples / 4, 0)) memory.bounds[0] = own;
-      if (rank == smaller(expected + kSamples / 4, kSamples - 1)) memory.bounds[1] = own;
-    }
-    if (is_block && wave_index() == kWaves - 1) store_radius(memory);
-    workgroup_barrier();
-    return direction;
-  }
-
-  FAR_DEVICE void store_radius(const Memory &memory) const {
-    u32 farthest = 0;
-    for (u32 i = lane_index(); i < kSamples; i += FAR_WAVE_SIZE) {
-      farthest = larger(farthest, bits_as<u32>(memory.squared_distances[i]));
-    }
     const float log_radius = 0.5f * fast_log2(bits_as<float>(max_over_wave(farthest)) + 0x1p-40f);
     const float bonus = FAR_RADIUS_WEIGHT * fast_exp2(log_radius) + FAR_LOG_RADIUS_WEIGHT * kLn2 * log_radius;
     if (lane_index() == 0) args_.block_bonuses[static_cast<i64>(side_.head) * args_.key_blocks + side_.block] = bonus;
   }
 
-  // A lane ends up with the token at its own place, so it is the one that reads the bin again.
-  FAR_DEVICE void fill_bins(Memory &memory, Stretch own, const Features &direction) const {
+  // That sorts a node which is its own sample. For any other, the bounds are a quarter of the sample to each side of
+  // where the boundary should be.
+  FAR_DEVICE void rank_sample(Memory &memory) const {
+    const int expected = static_cast<int>(static_cast<u32>(middle_ - begin_) * kSamples / (end_ - begin_));
+    FAR_UNROLL for (int part = 0; part < Sample::kParts; part++) {
+      const float own = memory.sample.projections[Sample::number(part)];
+      int rank = 0;
+      _Pragma("unroll 16") for (u32 other = 0; other < kSamples; other++) {
+        const float theirs = memory.sample.projections[other];
+        rank += other < Sample::number(part) ? theirs <= own : theirs < own;
+      }
+      if (end_ - begin_ == kSamples) next_order_[begin_ + rank] = memory.sample.tokens[Sample::number(part)];
+      if (rank == larger(expected - kSamples / 4, 0)) memory.bounds[0] = own;
+      if (rank == smaller(expected + kSamples / 4, kSamples - 1)) memory.bounds[1] = own;
+    }
+  }
+
+  // The lane that writes a bin is the one that reads it again.
+  FAR_DEVICE void fill_bins(Memory &memory, Stretch own) const {
+    const Features direction = memory.sample.direction[lane_index() % kTokenLanes];
     const float low = memory.bounds[0], scale = (kBins - 3) * fast_reciprocal(memory.bounds[1] - low + 0x1p-60f);
     const auto token_at = [&](int first) { return order_[smaller(first + static_cast<int>(lane_index()), end_ - 1)]; };
-    u32 token = token_at(own.begin);
-    FAR_KEEP_LOOP for (int first = own.begin; first < own.end; first += FAR_WAVE_SIZE) {
-      // Slot i has the token of the lane whose number differs from this one's by the bits of i.
-      Chunk chunks[kTokenLanes];
-      FAR_UNROLL for (u32 i = 0; i < kTokenLanes; i++) {
-        chunks[i] = Features::load(features_, i == 0 ? token : word_from_lane_xor(token, i));
+    constexpr int kParts = Sample::kParts;  // In flight together.
+    u32 tokens[kParts];
+    FAR_UNROLL for (int part = 0; part < kParts; part++) tokens[part] = token_at(own.begin + part * FAR_WAVE_SIZE);
+    FAR_KEEP_LOOP for (int first = own.begin; first < own.end; first += kSamples) {
+      Chunk slots[kParts][kTokenLanes];
+      FAR_UNROLL for (int part = 0; part < kParts; part++) {
+        load_slots(slots[part], features_, tokens[part]);
+        tokens[part] = token_at(first + kSamples + part * FAR_WAVE_SIZE);
       }
-      token = token_at(first + FAR_WAVE_SIZE);
-      float sums[kTokenLanes];
-      FAR_UNROLL for (int i = 0; i < kTokenLanes; i++) sums[i] = Features::of(chunks[i]).own_dot(direction);
-      FAR_UNROLL for (int half = kTokenLanes / 2; half > 0; half /= 2) {
-        FAR_UNROLL for (int i = 0; i < half; i++) sums[i] += from_lane_xor(sums[i + half], half);
-      }
-      const int place = first + static_cast<int>(lane_index());
-      const auto bin = static_cast<u32>(smaller(larger(0.0f, (sums[0] - low) * scale + 1.5f), kBins - 1.0f));
-      if (place < own.end) {
+      FAR_UNROLL for (int part = 0; part < kParts; part++) {
+        const float projection = sum_over_token([&](int i) { return Features::of(slots[part][i]).own_dot(direction); });
+        const auto bin = static_cast<u32>(smaller(larger(0.0f, (projection - low) * scale + 1.5f), kBins - 1.0f));
+        const int place = first + static_cast<int>(Sample::number(part));
+        if (place >= own.end) continue;
         bins_[place] = bin;
         add_in_lds(&memory.counts[wave_index()][bin], 1);
       }
@@ -163,7 +155,7 @@ class Split {
   }
 
   FAR_DEVICE void move_tokens(Stretch own, Cut cut) const {
-    constexpr int kAtOnce = kThreads == FAR_LARGE_SPLIT_THREADS ? 4 : 1;  // The top levels' time is all latency.
+    constexpr int kAtOnce = kWaves == 1 ? 4 : 8;  // Its time is all latency.
     FAR_KEEP_LOOP for (int first = own.begin; first < own.end; first += kAtOnce * FAR_WAVE_SIZE) {
       const auto place = [&](int i) { return first + i * FAR_WAVE_SIZE + static_cast<int>(lane_index()); };
       int tokens[kAtOnce];
