@@ -33,7 +33,7 @@ typedef struct far_stage {
 typedef struct far_plan {
   far_stage stages[FAR_MOST_STAGES];
   int count;
-  int preparing; /* So many of the first stages end before the next one starts. */
+  int preparing; /* The stages of a survey, or of an ordering. The next starts only when they have ended. */
   size_t workspace_bytes;
 } far_plan;
 

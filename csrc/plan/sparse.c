@@ -106,7 +106,7 @@ static int64_t enter_level(far_sparse_side *side, int unit, int level) {
  * fill the GPU. */
 static far_entry split_for(const far_gpu_facts *gpu, int64_t nodes, int node_tokens) {
   if (node_tokens > 2048 && nodes <= gpu->multiprocessors) return FAR_LARGE_SPLIT;
-  return node_tokens > 256 && nodes <= INT64_C(8) * gpu->multiprocessors ? FAR_SPLIT : FAR_SMALL_SPLIT;
+  return node_tokens > 256 && nodes <= INT64_C(4) * gpu->multiprocessors ? FAR_SPLIT : FAR_SMALL_SPLIT;
 }
 
 static void add_splits(stages *all, int64_t heads) {

@@ -97,7 +97,7 @@ bool far_begin_survey(far_survey *survey, far_plan *plan, const far_gpu_facts *g
  * run together still share their keys. Sections are about equal. */
 static int section_for_skipping(const far_gpu_facts *gpu, const far_geometry *geometry,
                                 const far_forward_kernel_args *loop) {
-  enum { ROUNDS = 3 };
+  enum { ROUNDS = 6 };
   const int64_t heads = (int64_t)loop->batch * loop->key_heads;
   const int64_t wanted = (int64_t)ROUNDS * gpu->multiprocessors * geometry->occupancy / loop->row_tiles;
   return (int)far_divide_up(heads, far_divide_up(heads, far_clamp(wanted, loop->heads_per_section, heads)));

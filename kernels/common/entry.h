@@ -54,6 +54,12 @@ FAR_DEVICE void end_stage(const BackwardArgs *args) {
   if (args->follows) outlast_previous_kernel();
 }
 
+// For a stage of a survey or of an ordering, each of which needs all that the one ahead leaves.
+FAR_DEVICE void follow_previous_stage() {
+  await_previous_kernel();
+  release_next_kernel();
+}
+
 // This code object's entry in a table of tiles.
 template <class Entry>
 constexpr Entry built_entry(const Entry *table) {

@@ -6,8 +6,11 @@
 namespace far {
 
 struct KeyBlock {
-  int key;         // Its first.
-  bool is_masked;  // The masks may change some of its scores.
+  int key;                    // Its first.
+  u32 ahead = 0, masked = 1;  // What is left of a far_visit_word, from this step's bit on.
+
+  // Whether the masks may change some of its scores.
+  FAR_DEVICE bool is_masked() const { return (masked & 1) != 0; }
 };
 
 // Keys ascend from work.key_begin in multiples of S::kKeys, and has() turns false once one reaches work.key_end. Every
@@ -29,15 +32,15 @@ class KeyBlocks {
 
   FAR_DEVICE KeyBlocks(const far_forward_kernel_args &, const Work<S> &work) : work_(work) {}
 
-  FAR_DEVICE KeyBlock first() const { return {work_.key_begin, true}; }
+  FAR_DEVICE KeyBlock first() const { return {work_.key_begin}; }
   FAR_DEVICE bool has(KeyBlock block) const { return block.key < work_.key_end; }
-  FAR_DEVICE static KeyBlock after(KeyBlock block) { return {block.key + S::kKeys, true}; }
+  FAR_DEVICE static KeyBlock after(KeyBlock block) { return {block.key + S::kKeys}; }
 
  private:
   const Work<S> &work_;
 };
 
-// Those of the tile's far_kernel_visits. Each step costs one scalar load.
+// Those of the tile's far_kernel_visits.
 template <class S>
 class VisitedBlocks {
  public:
@@ -48,19 +51,28 @@ class VisitedBlocks {
 
   FAR_DEVICE KeyBlock first() const { return from(begin_); }
   FAR_DEVICE bool has(KeyBlock block) const { return block.key < end_; }
-  FAR_DEVICE KeyBlock after(KeyBlock block) const { return from(block.key + S::kKeys); }
+  FAR_DEVICE KeyBlock after(KeyBlock block) const {
+    block.ahead &= ~1u;
+    return block.ahead != 0 ? next_in_word(block) : from(block.key + S::kKeys);
+  }
 
  private:
+  FAR_DEVICE static KeyBlock next_in_word(KeyBlock block) {
+    const int steps = lowest_bit(block.ahead);
+    return {block.key + steps * S::kKeys, block.ahead >> steps, block.masked >> steps};
+  }
+
   FAR_DEVICE KeyBlock from(int key) const {
-    if (S::kMode != Mode::blocks && S::kMode != Mode::sparse && !words_) return {key, true};
+    FAR_OPTIONAL_BRANCH();
+    if (S::kMode != Mode::blocks && S::kMode != Mode::sparse && !words_) return {key, ~0u, ~0u};
     FAR_KEEP_LOOP while (key < end_) {
       const u32 step = static_cast<u32>(key) / S::kKeys, bit = step % FAR_WORD_STEPS;
       const far_visit_word *word = words_ + step / FAR_WORD_STEPS;
-      const u32 ahead = load_constant(&word->visited) >> bit, masked = load_constant(&word->masked) >> bit;
-      if (ahead != 0) return {key + lowest_bit(ahead) * S::kKeys, (masked >> lowest_bit(ahead) & 1) != 0};
+      const KeyBlock found = {key, load_constant(&word->visited) >> bit, load_constant(&word->masked) >> bit};
+      if (found.ahead != 0) return next_in_word(found);
       key += static_cast<int>(FAR_WORD_STEPS - bit) * S::kKeys;
     }
-    return {key, false};
+    return {key};
   }
 
   const far_visit_word *words_;

@@ -8,9 +8,9 @@ namespace far {
 // A step's first column of S. The dK/dV problem streams all query heads of the group, one after the other.
 struct Step {
   int head, column;
-  bool is_masked;
+  u32 ahead = 0, masked = 1;
 
-  FAR_DEVICE KeyBlock block() const { return {column, is_masked}; }
+  FAR_DEVICE KeyBlock block() const { return {column, ahead, masked}; }
 };
 
 template <WorkShape S>
@@ -21,7 +21,7 @@ class Steps {
   FAR_DEVICE Steps(const far_backward_kernel_args &args, const Work<S> &work)
       : blocks_(args.problem, work),
         heads_(S::kIsDkDv ? args.streamed_heads : 1),
-        first_(at(work.key_head * heads_, kSkips ? blocks_.first() : KeyBlock{work.key_begin, true})) {}
+        first_(at(work.key_head * heads_, kSkips ? blocks_.first() : KeyBlock{work.key_begin})) {}
 
   FAR_DEVICE Step first() const { return first_; }
   FAR_DEVICE bool has(Step step) const { return blocks_.has(step.block()); }
@@ -32,7 +32,7 @@ class Steps {
   }
 
  private:
-  FAR_DEVICE static Step at(int head, KeyBlock block) { return {head, block.key, block.is_masked}; }
+  FAR_DEVICE static Step at(int head, KeyBlock block) { return {head, block.key, block.ahead, block.masked}; }
 
   VisitedBlocks<S> blocks_;
   int heads_;

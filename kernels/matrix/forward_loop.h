@@ -87,14 +87,13 @@ class ForwardLoop {
   FAR_DEVICE void steps(const Blocks &blocks, KeyBlock block) {
     while (blocks.has(block)) {
       const int key = block.key;
-      const KeyBlock next = blocks.after(block);  // Here, the wait for its load meets one for LDS.
       publish_keys(block);
       fetch_values(key);
       score();
       mask(block);  // Before the next fetch, which a wait for the mask's own loads would drain.
 
       publish_values();
-      block = next;
+      block = blocks.after(block);
       if (blocks.has(block)) fetch_keys(block);
       softmax(key);
       accumulate<kSumsOperands>();

@@ -41,7 +41,7 @@ class KeyMask {
   // Scales raw scores, and adds the mask.
   FAR_DEVICE void apply(WaveScores<S> &wave, KeyBlock block) const {
     if constexpr (kEnabled) {
-      if (!block.is_masked) return wave.scale(score_scale_);
+      if (!block.is_masked()) return wave.scale(score_scale_);
       const char *biases = memory_ + Matrix::first_column() * sizeof(float);
       wave.for_each_score([&](float score, int, int, int column) {
         return score * score_scale_ + load_as<Vector<float, 2>>(biases + column / 2 * 2 * sizeof(float))[column % 2];
@@ -51,7 +51,7 @@ class KeyMask {
   }
 
  private:
-  FAR_DEVICE static bool has_key(KeyBlock block) { return kEnabled && block.is_masked && thread_index() < S::kKeys; }
+  FAR_DEVICE static bool has_key(KeyBlock block) { return kEnabled && block.is_masked() && thread_index() < S::kKeys; }
 
   const Work<S> work_;
   char *const memory_;

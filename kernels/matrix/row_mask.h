@@ -26,7 +26,7 @@ class LoadedRowMask {
   // Scales raw scores, and applies the masks.
   FAR_DEVICE void apply(WaveScores<S> &wave, KeyBlock block) const {
     wave.scale(score_scale_);
-    if (!block.is_masked) return;
+    if (!block.is_masked()) return;
     FAR_OPTIONAL_BRANCH();
     wave.add_mask(block.key, [&](int q, int r) { return mask_row(q, r); });
     wave.hide_blocks(block);
@@ -64,24 +64,18 @@ class StagedRowMask : LoadedRowMask<S> {
   }
 
   FAR_DEVICE void fetch(KeyBlock block) const {
-    if (!block.is_masked || !args_.mask.data) return;
-    const int width = args_.mask.kind == FAR_BOOL_MASK ? sizeof(BoolMask) : sizeof(HalfMask);
-    const int own = static_cast<int>(lane_index() % kRowLanes * kChunkBytes);
-    const int step_bytes = S::kKeys * width, bytes_left = (args_.key_length - block.key) * width;
-    Wave::for_each_row([&](int q, int r) {
-      const int skipped = misalignment(q, r);
-      const char *source = mask_row(q, r) + (block.key * width - skipped + own);
-      FAR_UNROLL for (int further = 0; further <= S::kKeys * kHalfBytes; further += kPassBytes) {
-        if (own + further >= skipped + step_bytes) continue;
-        M::ChunkCopy::start_some(staged_row(q, r) + own + further, source + further,
-                                 clamped(skipped + bytes_left - own - further, 0, kChunkBytes));
-      }
-    });
+    if (!block.is_masked() || !args_.mask.data) return;
+    const bool is_whole = block.key + S::kKeys + kChunkBytes <= args_.key_length;
+    if (args_.mask.kind == FAR_BOOL_MASK) {
+      is_whole ? copy<BoolMask, true>(block.key) : copy<BoolMask, false>(block.key);
+    } else {
+      is_whole ? copy<HalfMask, true>(block.key) : copy<HalfMask, false>(block.key);
+    }
   }
 
   // The scale and the bias are one multiply-add, as for a key mask.
   FAR_DEVICE void apply(Wave &wave, KeyBlock block) const {
-    if (!block.is_masked || !args_.mask.data) {
+    if (!block.is_masked() || !args_.mask.data) {
       wave.scale(args_.score_scale);
     } else if (args_.mask.kind == FAR_BOOL_MASK) {
       add_elements<BoolMask>(wave);
@@ -94,11 +88,32 @@ class StagedRowMask : LoadedRowMask<S> {
   }
 
  private:
+  // Unless kIsWhole, a chunk may pass the end of its row.
+  template <class Element, bool kIsWhole>
+  FAR_DEVICE void copy(int key) const {
+    constexpr int kWidth = sizeof(Element), kStepBytes = S::kKeys * kWidth;
+    const int own = static_cast<int>(lane_index() % kRowLanes * kChunkBytes);
+    typename Wave::template PerRow<const char *> rows;
+    Wave::for_each_row([&](int q, int r) { rows[q][r] = mask_row(q, r); });
+    const auto copy_pass = [&](int further) {
+      Wave::for_each_row([&](int q, int r) {
+        const int offset = own + further - misalignment(rows[q][r]);
+        const int left = kIsWhole ? kChunkBytes : (args_.key_length - key) * kWidth - offset;
+        M::ChunkCopy::start_some(staged_row(q, r) + own + further, rows[q][r] + (key * kWidth + offset),
+                                 clamped(left, 0, kChunkBytes));
+      });
+    };
+    FAR_UNROLL for (int pass = 0; pass < kStepBytes / kPassBytes; pass++) copy_pass(pass * kPassBytes);
+    if (own < kStepBytes % kPassBytes + (args_.mask.has_aligned_rows ? 0 : kChunkBytes)) {
+      copy_pass(kStepBytes / kPassBytes * kPassBytes);
+    }
+  }
+
   template <class Element>
   FAR_DEVICE void add_elements(Wave &wave) const {
     typename Wave::template PerRow<const char *> rows;
     Wave::for_each_row([&](int q, int r) {
-      rows[q][r] = staged_row(q, r) + misalignment(q, r) + M::first_column() * sizeof(Element);
+      rows[q][r] = staged_row(q, r) + misalignment(mask_row(q, r)) + M::first_column() * sizeof(Element);
     });
     wave.for_each_score([&](float score, int q, int r, int column) {
       const u32 bits = load_as<Element>(rows[q][r] + column * sizeof(Element));
@@ -120,7 +135,7 @@ class StagedRowMask : LoadedRowMask<S> {
   }
 
   // The same in every step, since those start at multiples of a chunk.
-  FAR_DEVICE int misalignment(int q, int r) const { return reinterpret_cast<u64>(mask_row(q, r)) % kChunkBytes; }
+  FAR_DEVICE static int misalignment(const char *row) { return reinterpret_cast<u64>(row) % kChunkBytes; }
 
   FAR_DEVICE char *tile() const { return Base::memory_ + Base::kBytes; }
   FAR_DEVICE char *staged_row(int q, int r) const { return tile() + Tile::offset(Wave::row_index(q, r), 0); }

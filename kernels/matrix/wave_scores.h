@@ -122,7 +122,7 @@ class WaveScores {
         return score - options_[q][r].slope * __builtin_fabsf(distance);
       });
     }
-    if (S::kMode != Mode::paged && block.is_masked && args_.mask.kind != FAR_NO_MASK) {
+    if (S::kMode != Mode::paged && block.is_masked() && args_.mask.kind != FAR_NO_MASK) {
       FAR_OPTIONAL_BRANCH();
       if constexpr (!kHoldsOptions) find_options(streamed_head);
       add_mask(first_key, [&](int q, int r) { return options_[q][r].mask; });
@@ -139,7 +139,7 @@ class WaveScores {
 
   // Applies the block mask. Steps then start at multiples of their keys.
   FAR_DEVICE void hide_blocks(KeyBlock block, int streamed_head = 0) {
-    if (!block.is_masked || !args_.block_mask.data) return;
+    if (!block.is_masked() || !args_.block_mask.data) return;
     FAR_OPTIONAL_BRANCH();
     constexpr bool kIsInOneBlock = FAR_MASK_BLOCK % (S::kKeyBlocks * FAR_BLOCK) == 0;
     PerRow<bool> is_seen[S::kKeyBlocks];

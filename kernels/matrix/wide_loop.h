@@ -141,7 +141,7 @@ class WideLoop {
   FAR_DEVICE static int wave_key(int key) { return key + uniform(wave_index()) * S::kKeyBlocks * FAR_BLOCK; }
 
   FAR_DEVICE void mask(KeyBlock block) {
-    const KeyBlock own = {wave_key(block.key), block.is_masked};
+    const KeyBlock own = {wave_key(block.key), block.ahead, block.masked};
     if constexpr (has_options(S::kMode)) {
       rows_.scale_and_cap();
       rows_.add_biases(own);

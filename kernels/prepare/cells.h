@@ -34,17 +34,25 @@ class BandSurvey {
 
   FAR_DEVICE void run() {
     const bool is_aligned = args_.problem.mask.has_aligned_rows && args_.problem.mask.key_stride == sizeof(Element);
-    bool expects_bias = false;  // Then one row will likely do, so a dense bias is hardly read.
-    FAR_KEEP_LOOP for (int column = wave_index(); column < args_.columns; column += kWaves) {
-      const int key = column * FAR_MASK_BLOCK + static_cast<int>(lane_index() % kRowLanes) * kRun;
-      far_cell cell = FAR_MIXED_CELL;
-      if (!expects_bias || !any_lane(read_run<false>(first_, key).surely_mixes())) {
-        const bool is_whole = is_aligned && (column + 1) * FAR_MASK_BLOCK <= args_.problem.key_length;
-        const BiasRange range = is_whole ? read_cell<true>(key) : read_cell<false>(key);
-        cell = classify(range);
-        expects_bias = any_lane(range.surely_mixes()) && (!args_.depths || anchored_in_wave() == kAllRows);
+    const int own_key = static_cast<int>(lane_index() % kRowLanes) * kRun;
+    unsigned char *cells = args_.cells + static_cast<u64>(band_) * args_.columns;
+    bool expects_bias = false;
+    FAR_KEEP_LOOP for (int column = wave_index(); column < args_.columns;) {
+      if (expects_bias) {  // Then one row of the next few cells will likely do, so a dense bias is hardly read.
+        const int probed = column + static_cast<int>(lane_index() / kRowLanes) * kWaves;
+        expects_bias = !any_lane(!read_run<false>(first_, probed * FAR_MASK_BLOCK + own_key).surely_mixes());
+        if (!expects_bias) continue;
+        if (own_key == 0 && probed < args_.columns) cells[probed] = FAR_MIXED_CELL;
+        column += kPassRows * kWaves;
+        continue;
       }
-      if (lane_index() == 0) args_.cells[static_cast<u64>(band_) * args_.columns + column] = cell;
+      const int key = column * FAR_MASK_BLOCK + own_key;
+      const bool is_whole = is_aligned && (column + 1) * FAR_MASK_BLOCK <= args_.problem.key_length;
+      const BiasRange range = is_whole ? read_cell<true>(key) : read_cell<false>(key);
+      const far_cell cell = classify(range);
+      if (lane_index() == 0) cells[column] = cell;
+      expects_bias = !any_lane(!range.surely_mixes()) && (!args_.depths || anchored_in_wave() == kAllRows);
+      column += kWaves;
     }
     if (sizeof(Element) != sizeof(BoolMask) && args_.depths) store_depth();
   }

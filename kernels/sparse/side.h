@@ -1,6 +1,7 @@
 // One key head's rows, or its keys, as the kernels that order them see them. See far_sparse_kernel_args.
 #pragma once
 
+#include "common/entry.h"
 #include "common/lanes.h"
 #include "common/work.h"
 
@@ -15,6 +16,7 @@ FAR_DEVICE u32 pack_features(float first, float second) {
 }
 
 // A launch has far_sparse_side::blocks workgroups for each head of the rows, and then for each head of the keys.
+// Every stage starts by finding its Side, which waits for the stage ahead.
 class Side {
  public:
   int head, block;  // The first counts across the batch, and the second within the head.
@@ -27,6 +29,7 @@ class Side {
     head = uniform(own / args.sides[which_].blocks);
     block = uniform(own % args.sides[which_].blocks);
     batch_ = uniform(static_cast<u32>(head) / args.problem.key_heads);
+    follow_previous_stage();
   }
 
   FAR_DEVICE Side other() const {

@@ -47,8 +47,8 @@ FAR_TABLE far_sparse_tile_set far_nvidia_sparse_tiles[] = {
      .blocks = {.waves = 2, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 0},
      .sparse = {.waves = 4, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 0}},
     {.head_size = 128,
-     .blocks = {.waves = 2, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 1},
-     .sparse = {.waves = 4, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 1}},
+     .blocks = {.waves = 2, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 0},
+     .sparse = {.waves = 4, .query_blocks = 2, .keys = 64, .resident_queries = 0, .read_ahead = 0}},
 };
 
 /* Within the 99 KiB of shared memory that sm_86 and sm_89 give a workgroup. Estimated. */

@@ -49,14 +49,14 @@ class ThreadScores {
   // ALiBi, then the user's mask. In the dK/dV problem they are those of `streamed_head`.
   FAR_DEVICE void add_biases(KeyBlock block, int streamed_head = 0) {
     if (args_.alibi_slopes) add_alibi(block.key, streamed_head);
-    if (S::kMode != Mode::paged && block.is_masked && args_.mask.kind != FAR_NO_MASK) {
+    if (S::kMode != Mode::paged && block.is_masked() && args_.mask.kind != FAR_NO_MASK) {
       add_mask(block.key, S::kIsDkDv ? streamed_head : 0);
     }
   }
 
   // Applies the block mask. Steps then start at multiples of their keys.
   FAR_DEVICE void hide_blocks(KeyBlock block, int streamed_head = 0) {
-    if (!block.is_masked || !args_.block_mask.data) return;
+    if (!block.is_masked() || !args_.block_mask.data) return;
     FAR_OPTIONAL_BRANCH();
     static_assert(FAR_MASK_BLOCK % (2 * S::kRowLanes) == 0 &&
                   (S::kKeys % FAR_MASK_BLOCK == 0 || FAR_MASK_BLOCK % S::kKeys == 0));
