@@ -4,6 +4,7 @@
 #define FAR_CPU_ORDERING_H
 
 #include "common/dropout.h"
+#include "common/sampling.h"
 #include "cpu/selection.h"
 #include "cpu/tensors.h"
 
@@ -41,7 +42,8 @@ INLINE void load_features(vec *target, const ordering *o, int64_t position) {
 ROUTINE void sample_features(const ordering *o, far_span range, int64_t count) {
   feature_row sum = {0};
   for (int64_t i = 0; i < count; i++) {
-    load_features(o->samples[i], o, range.begin + (2 * i + 1) * span_length(range) / (2 * count));
+    load_features(o->samples[i], o,
+                  range.begin + far_sample_place((unsigned)i, (unsigned)count, (unsigned)span_length(range)));
     UNROLL for (int v = 0; v < FEATURE_VECTORS; v++) sum[v] += o->samples[i][v];
   }
   UNROLL for (int v = 0; v < FEATURE_VECTORS; v++) sum[v] /= (float)count;

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import torch
 
+from flash_attn_rocm._manifest import MASK_BLOCK
+
 Device = torch.device | str
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # q, k and v as [batch, tokens, heads, channels].
 Options = dict[str, Any]  # Keyword arguments of flash_attn_func, and of the reference.
@@ -25,6 +27,7 @@ class Case:
     key_heads: int | None = None  # None for `heads`.
     value_head_size: int | None = None  # None for `head_size`.
     mask: tuple[str, str] | None = None  # Its contents and its axes; see `draw_mask`.
+    blocks: str | None = None  # The axes of a block mask, as for `mask_shape`.
     alibi: Literal["shared", "per_batch"] | None = None
     softmax_scale: float | None = None
     causal: bool = False
@@ -67,14 +70,23 @@ class Case:
             options["sinks"] = torch.tensor((self.sinks * self.heads)[: self.heads], dtype=torch.float32, device=device)
         if self.mask:
             options["attn_mask"] = self.draw_mask(*self.mask, dtype, device, generator)
+        if self.blocks is not None:
+            draws = torch.rand(self.mask_shape(self.blocks, MASK_BLOCK), **source)
+            options["block_mask"] = (draws <= draws.median(-1, keepdim=True).values).to(device)
         if self.dropout_p:
             seed = torch.randint(-(2**63), 2**63 - 1, (2,), **source)
             options |= {"dropout_p": self.dropout_p, "dropout_seed": seed.to(device)}
         return options
 
-    def mask_shape(self, axes: str) -> list[int]:
-        """Axes are letters of "bhqk", with "1" for a broadcast one."""
-        sizes = {"b": self.batch, "h": self.heads, "q": self.queries, "k": self.keys, "1": 1}
+    def mask_shape(self, axes: str, tokens: int = 1) -> list[int]:
+        """Axes are letters of "bhqk", with "1" for a broadcast one. An element stands for so many `tokens`."""
+        sizes = {
+            "b": self.batch,
+            "h": self.heads,
+            "q": -(-self.queries // tokens),
+            "k": -(-self.keys // tokens),
+            "1": 1,
+        }
         return [sizes[axis] for axis in axes]
 
     def draw_mask(

@@ -11,6 +11,7 @@ import torch
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._native import passes
 from flash_attn_rocm._native.options import NewTokens, Options, changed
+from flash_attn_rocm._reference import clusters
 
 _SCORE_DEVIATION = 3.0  # A few keys dominate each row, which keeps outputs large and rows unlike each other.
 _PAGE_SIZE = 16
@@ -51,6 +52,9 @@ class Probe(NamedTuple):
     cached: bool = False  # Each entry has a length of its own.
     paged: bool = False
     splits: int = 0
+    skips: bool = False  # A survey finds tiles that a finite bias hides.
+    blocks: bool = False
+    sparse: str = ""  # The structure of the keys; see _reference/clusters.py.
 
 
 # All but those that decode have more rows (queries times heads per key head) than any decode tile, which holds up to
@@ -66,6 +70,11 @@ SEQUENCE_PROBES = (
     Probe("dropout", 67, 75, dropout=True),
     Probe("cache", 2, 267, batch=2, cached=True),
     Probe("sinks", 67, 21, causal=True, sinks=True),
+)
+MASK_PROBES = (Probe("surveyed mask", 131, 267, skips=True), Probe("block mask", 75, 203, blocks=True))
+SPARSE_PROBES = (
+    Probe("sparse summaries", 35, 65 * clusters.CLUSTER, heads=1, sparse="clusters"),
+    Probe("sparse routing", 256, 512, sparse="topics"),
 )
 PAGED_PROBES = (
     Probe("paged", 67, 9 * _PAGE_SIZE, causal=True, cached=True, paged=True),
@@ -85,6 +94,8 @@ BACKWARD_PROBES = (
     Probe("general backward", 67, 107, heads=4, key_heads=2, causal=True, every_option=True, dropout=True),
     Probe("split backward and merge", 139, 37, splits=2),
     Probe("split backward with dropout", 139, 21, dropout=True, sinks=True, splits=2),
+    Probe("backward with a block mask", 75, 139, blocks=True),
+    Probe("backward with a surveyed mask", 35, 203, skips=True),
 )
 APPEND_PROBES = (
     Probe("append", 3, 21, batch=2, causal=True, cached=True),
@@ -115,6 +126,18 @@ def _score_options(probe: Probe, site: Site) -> dict[str, Any]:
     return {"alibi_slopes": slopes, "attn_mask": bias, "softcap": 20.0, "window_size": (90, -1)}
 
 
+def _skipping_options(probe: Probe, site: Site) -> dict[str, Any]:
+    keys, queries = (torch.arange(count, device="cpu") for count in (probe.keys, probe.queries))
+    if probe.skips:
+        bias = (keys > queries[:, None] + 20) * -8192.0
+        return {"attn_mask": bias.to(site.stored), "always_prepares": 1}
+    if probe.blocks:
+        heads = torch.arange(probe.heads, device="cpu")[:, None, None]
+        first_keys, first_queries = keys[:: manifest.MASK_BLOCK], queries[:: manifest.MASK_BLOCK, None]
+        return {"block_mask": (first_keys + first_queries + heads) % 3 != 0}
+    return {"keep": 0.25, "always_prepares": 1} if probe.sparse else {}
+
+
 def _sequence_options(probe: Probe) -> dict[str, Any]:
     if probe.varlen:
         queries = {"query_offsets": _integers(0, 20, probe.queries), "most_queries": probe.queries - 20}
@@ -134,7 +157,11 @@ def problem_of(probe: Probe, site: Site) -> tuple[torch.Tensor, torch.Tensor, to
     q = _noise(site, probe.batch, probe.queries, probe.heads, site.head_size, step=3)
     k = _noise(site, *tokens, probe.key_heads, site.head_size, step=5)
     v = _noise(site, *tokens, probe.key_heads, site.value_head_size, step=7)
-    fields = _score_options(probe, site) | _sequence_options(probe)
+    if probe.sparse == "clusters":
+        k, v = ((clusters.in_clusters(x) / 4).to(site.dtype).to(site.stored) for x in (k.float(), v.float()))
+    if probe.sparse == "topics":
+        q, k = clusters.in_topics(q, 5), clusters.in_topics(k, 5)
+    fields = _score_options(probe, site) | _skipping_options(probe, site) | _sequence_options(probe)
     if probe.sinks:
         fields |= {"sinks": 2 + _noise(site, probe.heads, step=31).float()}
     if probe.dropout:
@@ -175,6 +202,13 @@ SUITES = {
     "forward": Suite(PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES),
     # The same kernels, and the parts of them that only some calls reach.
     "sequences": Suite(PROBES + SEQUENCE_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES),
+    "masks": Suite(
+        PROBES + SEQUENCE_PROBES + MASK_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES
+    ),
+    # A call that would gain nothing runs exact.
+    "sparse": Suite(
+        PROBES + MASK_PROBES + SPARSE_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES
+    ),
     "paged": Suite(PAGED_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PAGED_PROBES),
     "backward": Suite(BACKWARD_PROBES, passes.both, _backward_results, is_relative=True),
     "append": Suite(APPEND_PROBES, passes.append, _append_results),
@@ -187,6 +221,7 @@ def suite_for(kind: int, needs: int) -> str:
     """Name the suite that reaches the kernels of a pass with these features."""
     if kind != passes.FORWARD:
         return "backward" if kind == passes.BACKWARD else "append"
-    if needs & manifest.features("paged"):
-        return "paged"
+    for suite, features in (("paged", "paged"), ("sparse", "sparse"), ("masks", "key_mask row_mask block_mask")):
+        if needs & manifest.features(features):
+            return suite
     return "sequences" if needs & manifest.features("dropout varlen cache sinks") else "forward"

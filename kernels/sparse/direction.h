@@ -1,6 +1,7 @@
 // The direction in which a sample of tokens' features spreads most, by power iteration. One wave finds it.
 #pragma once
 
+#include "common/sampling.h"
 #include "sparse/side.h"
 
 namespace far {
@@ -54,7 +55,7 @@ FAR_DEVICE float sum_over_token(Term term) {
   return sums[0];
 }
 
-// Evenly spaced tokens of a node, which is its own sample if it has kCount. They wait in LDS, each for the lanes that
+// Tokens from all over a node, which is its own sample if it has kCount. They wait in LDS, each for the lanes that
 // loaded it: widened, they would fill the registers.
 class Sample {
  public:
@@ -74,7 +75,7 @@ class Sample {
 
   FAR_DEVICE Sample(Memory &memory, const char *features, const int *order, u32 count) : memory_(memory) {
     FAR_UNROLL for (int part = 0; part < kParts; part++) {
-      const int token = order[(2 * number(part) + 1) * count / (2 * kCount)];
+      const int token = order[far_sample_place(number(part), kCount, count)];
       Chunk slots[kTokenLanes];
       load_slots(slots, features, token);
       memory.tokens[number(part)] = token;

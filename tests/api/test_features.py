@@ -30,6 +30,8 @@ ASKS_FOR = {
     "any_scale": {"softmax_scale": -1.0},
     "key_mask": {"mask": c_api.Mask(SOMEWHERE, 0, 0, 0, 1, 3)},
     "row_mask": {"mask": c_api.Mask(SOMEWHERE, 0, 4096, 4096, 1, 3)},
+    "block_mask": {"block_mask": c_api.Mask(SOMEWHERE, 0, 0, 64, 1, 3)},
+    "sparse": {"keep": 0.5, "always_prepares": 1},
     "softcap": {"softcap": 5.0},
     "alibi": {"alibi_slopes": SOMEWHERE},
     "dropout": {"dropout_p": 0.5},
@@ -80,6 +82,8 @@ def test_every_feature_is_tried():
 def test_every_planner_and_the_cpu_refuse_an_undeclared_feature(feature, tmp_path, monkeypatch):
     core = core_without(feature, tmp_path, monkeypatch)
     for target, which, *problem in itertools.product(TARGETS, range(3), (1, 400), (64, 256, 512), (0, 2), (0, 1)):
+        if feature == "sparse" and problem[1] != 64:  # That is an exact call.
+            continue
         if (problem[1] > 256 and (which == passes.BACKWARD or feature == "paged")) or (which, feature) == (
             passes.APPEND,
             "varlen",
@@ -102,6 +106,8 @@ SETS = {
     "sinks": torch.ones(2),
     "attn_mask": torch.zeros(5),
     "dropout_p": 0.5,
+    "keep": 0.5,
+    **dict.fromkeys(("block_mask", "protected_queries", "protected_keys"), torch.ones(1, dtype=torch.bool)),
     **dict.fromkeys(("dropout_seed", "query_offsets", "key_offsets", "key_starts", "key_lengths"), INDICES),
     **dict.fromkeys(("key_batches", "block_table"), INDICES),
     **dict.fromkeys(("most_queries", "most_keys", "appended_keys", "splits"), 2),

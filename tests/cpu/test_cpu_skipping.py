@@ -6,7 +6,7 @@ A weight of 0 times NaN is NaN, so a NaN in v shows whether its tile was compute
 import pytest
 import torch
 from support import torch_api
-from support.cases import Case
+from support.cases import BLOCK_MASKS, Case
 from support.rules import Expected, ExpectedGradients
 
 from flash_attn_rocm import flash_attn_func
@@ -28,36 +28,9 @@ def both_passes(case, tensors, options):
     return *torch_api.attention(case, tensors, options), *torch_api.gradients(case, tensors, options, *seeds)
 
 
-def random_blocks(case, axes):
-    sizes = {"b": case.batch, "h": case.heads, "q": -(-case.queries // 64), "k": -(-case.keys // 64), "1": 1}
-    shape = [sizes[axis] for axis in axes]
-    return torch.rand(shape[::-1], generator=torch.Generator().manual_seed(2)).permute(*range(len(shape))[::-1]) < 0.55
-
-
-BLOCK_CASES = [
-    (Case("plain", 200, 333, 40, batch=2, heads=2, key_heads=2), "bhqk"),
-    (Case("shared-by-a-group", 150, 333, 40, heads=6, key_heads=2, causal=True), "qk"),
-    (Case("each-of-a-group", 213, 280, 40, heads=6, key_heads=2, causal=True, alibi="per_batch"), "hqk"),
-    (Case("window", 300, 300, 24, heads=2, key_heads=1, window_size=(90, 31), dropout_p=0.2), "hqk"),
-    (Case("with-a-mask", 140, 270, 40, batch=2, heads=4, key_heads=2, mask=("bias_padding", "bhqk")), "b1qk"),
-    (Case("with-a-key-mask", 140, 270, 40, batch=2, heads=2, key_heads=1, mask=("bias_padding", "b11k")), "h1k"),
-    (Case("whole-rows", 270, 130, 40, heads=2, key_heads=1, softcap=5.0), "hq1"),
-    (Case("split-keys", 9, 1700, 40, heads=3, key_heads=1), "hqk"),
-    (Case("few-rows", 3, 1700, 40, batch=2, heads=6, key_heads=2, causal=True, dropout_p=0.2), "bhqk"),
-    (Case("few-rows-with-a-mask", 2, 333, 40, heads=2, key_heads=2, mask=("bias_padding", "qk")), "hqk"),
-]
-
-
-@each_dtype
-@pytest.mark.parametrize(("case", "axes"), BLOCK_CASES, ids=str)
-def test_a_block_mask_is_exact(case, axes, dtype):
-    check_both_passes(case, dtype, block_mask=random_blocks(case, axes))
-
-
-@pytest.mark.parametrize(("case", "axes"), BLOCK_CASES, ids=str)
-def test_block_masked_results_do_not_depend_on_the_thread_count(case, axes, assert_same_for_any_threads):
-    tensors, options = case.inputs(torch.bfloat16)
-    assert_same_for_any_threads(lambda: both_passes(case, tensors, options | {"block_mask": random_blocks(case, axes)}))
+@pytest.mark.parametrize("case", [case for case in BLOCK_MASKS if case.head_size <= 256], ids=str)
+def test_block_masked_results_do_not_depend_on_the_thread_count(case, assert_same_for_any_threads):
+    assert_same_for_any_threads(lambda: both_passes(case, *case.inputs(torch.bfloat16)))
 
 
 @pytest.mark.parametrize("queries", [1, 192])
@@ -84,38 +57,11 @@ def as_mask(visible, hiding, dtype):
     return torch.full(visible.shape, -0.0, dtype=dtype).masked_fill(~visible, value)
 
 
-def documents(case, axes):
-    """Each row sees one of three stretches of keys, whose ends differ between the heads and the batch entries."""
-    shifts = 50 * torch.arange(case.batch * case.heads).view(case.batch, case.heads, 1, 1)
-    shifts = shifts[: case.batch if "b" in axes else 1, : case.heads if "h" in axes else 1]
-    of_queries = 3 * torch.arange(case.queries)[:, None] // case.queries if "q" in axes else 1
-    return of_queries == 3 * ((torch.arange(case.keys) + shifts) % case.keys) // case.keys
-
-
-MASK_CASES = [
-    (Case("shared", 150, 700, 24, batch=2, heads=2, key_heads=2), "qk"),
-    (Case("each-entry", 101, 650, 24, batch=2, heads=4, key_heads=2, dropout_p=0.2), "bqk"),
-    (Case("each-head", 101, 650, 24, batch=2, heads=4, key_heads=2, softcap=5.0), "bhqk"),
-    (Case("keys", 70, 700, 24, batch=2, heads=2, key_heads=1, alibi="per_batch"), "bk"),
-    (Case("split-keys", 30, 1700, 24, heads=2, key_heads=1), "qk"),
-    (Case("few-rows", 3, 700, 24, heads=4, key_heads=2), "hqk"),
-]
-
-
-@pytest.mark.parametrize(
-    ("hiding", "dtype"), list(zip(HIDING, [torch.bfloat16, torch.float32] * 2, strict=True)), ids=str
-)
-@pytest.mark.parametrize(("case", "axes"), MASK_CASES, ids=str)
-def test_a_mask_with_whole_tiles_is_exact(case, axes, hiding, dtype):
-    check_both_passes(case, dtype, attn_mask=as_mask(documents(case, axes), hiding, dtype))
-
-
-@pytest.mark.parametrize("hiding", [False, "lowest"])
+@pytest.mark.parametrize("hiding", ["bool", "lowest"])
 def test_masked_results_do_not_depend_on_the_thread_count(hiding, assert_same_for_any_threads):
     """Under the window some rows see only hidden keys, and so need the tiles that their neighbours skip."""
-    case = Case("threads", 401, 500, 40, heads=2, key_heads=1, window_size=(150, 7))
+    case = Case("threads", 401, 500, 40, heads=2, key_heads=1, window_size=(150, 7), mask=(f"{hiding}_tiles", "qk"))
     tensors, options = case.inputs(torch.bfloat16)
-    options["attn_mask"] = as_mask(documents(case, "qk").roll(200, -1), hiding, torch.bfloat16)
     assert_same_for_any_threads(lambda: both_passes(case, tensors, options))
 
 

@@ -10,7 +10,7 @@ import pytest
 from support.common import IS_HOPPER
 
 from build_tools import ROOT, toolchain
-from flash_attn_rocm._manifest import DTYPES
+from flash_attn_rocm._manifest import DTYPES, SOURCES
 
 if sys.platform != "linux":
     pytest.skip("needs Linux", allow_module_level=True)
@@ -20,15 +20,20 @@ from simulator import on_nvidia
 pytestmark = on_nvidia.needed
 
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
-_SHARED_ENTRIES = ("general", "decode", "paged", "paged_decode", "merge")
+_SHARED_ENTRIES = ("general", "blocks", "decode", "paged", "paged_decode", "merge")
 _BACKWARD_ENTRIES = ("deltas", "queries_general", "keys_general", "merge")
 KINDS = {
-    *(f"forward_{entry}" for entry in ("plain", "key_mask", *_SHARED_ENTRIES)),
+    *(f"forward_{entry}" for entry in ("plain", "key_mask", "masked", *_SHARED_ENTRIES)),
     *(f"wide_{entry}" for entry in ("plain", "general", "merge")),
     *(f"vector_{entry}" for entry in _SHARED_ENTRIES),
     *(f"backward_{entry}" for entry in ("queries_plain", "keys_plain", *_BACKWARD_ENTRIES)),
     *(f"vector_backward_{entry}" for entry in _BACKWARD_ENTRIES),
     "append_general",
+    *(
+        f"{source}_{entry.name}"
+        for source in ("survey", "sparse", "vector_sparse")
+        for entry in SOURCES[source].entries
+    ),
 }
 HOPPER_KINDS = {
     *(f"hopper_{entry}" for entry in ("rows64", "rows128", "rows192", "reset", "merge")),

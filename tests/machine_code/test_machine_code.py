@@ -39,7 +39,7 @@ def kernel_named(target, name):
 @pytest.fixture(scope="module")
 def host_argument_bytes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("argument")
-    kinds = ("forward", "backward", "append")
+    kinds = ("forward", "backward", "append", "survey", "sparse")
     lines = "".join(f'printf("%zu ", sizeof(far_{kind}_kernel_args));' for kind in kinds)
     (folder / "size.c").write_text(f'#include <stdio.h>\n#include "abi/args.h"\nint main(void) {{ {lines} }}\n')
     subprocess.run([*c_compiler(), f"-I{ROOT / 'kernels'}", "size.c", "-o", "size.exe"], cwd=folder, check=True)
@@ -64,7 +64,8 @@ def test_resources(target, host_argument_bytes):
     assert len(found) >= 9
     for item, kernel in found:
         source = SOURCES[item.source].stem
-        assert kernel.argument_bytes == host_argument_bytes[source.removeprefix("vector_")], kernel
+        kind = "forward" if "_attend_" in kernel.name else source.removeprefix("vector_")
+        assert kernel.argument_bytes == host_argument_bytes[kind], kernel
         assert kernel.lds_bytes <= 64 * 1024, kernel
         if kernel.wave_size == 32:
             assert kernel.vgprs <= 240 or item.head_size > 128, kernel
@@ -115,6 +116,16 @@ def test_the_hot_loop_has_no_waste(target, dtype, size):
     assert kernel.lds_drains <= products // 4
     if target != "gfx1030":  # Its kernel has every option, and no registers left for addresses.
         assert kernel.addressing == kernel.hot_loop["scalar load"] == 0
+
+
+@pytest.mark.parametrize("size", [64, 128] if IN_CI else [128])
+@pytest.mark.parametrize("dtype", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stem", ["sparse_attend", "forward_blocks"])
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+def test_skipping_blocks_costs_the_hot_loop_little(target, stem, dtype, size):
+    kernel, dense = (kernel_named(target, f"{each}_{dtype}_d{size}") for each in (stem, "forward_plain"))
+    assert kernel.scratch_bytes == 0
+    assert kernel.share >= dense.share - 0.03
 
 
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])

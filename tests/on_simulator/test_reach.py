@@ -23,7 +23,7 @@ from simulator.stand_in import SimulatedHip
 TARGET, CODE_OBJECT = "gfx1100", ("forward", "fp16", 32)
 # Each source at its smallest site, which test_simulator.py builds anyway.
 _OWN = [(site, source) for site in sites.MATRIX + sites.VECTOR for source in site.sources]
-_CHEAPEST_LAST = sorted([*_OWN, *sites.ALTERNATIVES, (sites.SMALLEST[0], "append")], key=lambda pair: -pair[0].size)
+_CHEAPEST_LAST = sorted([*_OWN, *sites.ALTERNATIVES, *sites.OTHERS[::-1]], key=lambda pair: -pair[0].size)
 SITE_OF = {source: site for site, source in _CHEAPEST_LAST}
 
 

@@ -14,6 +14,7 @@ from support.common import kernels_run
 from support.gradient_properties import PROPERTIES
 from support.hip_runtime import Mirror
 from support.sequence_cases import CacheCase, PackedCase
+from support.sparse_cases import SparseCase
 
 from flash_attn_rocm._manifest import SOURCES
 from flash_attn_rocm._native import passes
@@ -58,7 +59,7 @@ def assert_all_ran(ran, device, source, site):
 @pytest.mark.parametrize(
     ("site", "source"),
     slow_when_large((site, source) for site in sites.MATRIX + sites.VECTOR for source in site.sources)
-    + [(site, "append") for site in sites.SMALLEST]
+    + list(sites.OTHERS)
     + list(sites.ALTERNATIVES),
     ids=str,
 )
@@ -190,7 +191,7 @@ def test_gradients_need_no_remainder_and_no_promise(hip, device, site, name):
 
 
 _ORDERED = (
-    *(NAMED[name] for name in ("mask-keys-per-head", "split-decode-many", "paged-chunk-general")),
+    *(NAMED[name] for name in ("mask-keys-per-head", "split-decode-many", "paged-chunk-general", "survey-faint")),
     Gradients(Case("order-plain", 35, 139, 32, heads=4, key_heads=1, causal=True)),
     Gradients(Case("order-split", 139, 35, 32), splits=3),
     Gradients(PackedCase("order-general", (40, 9), (70, 5), 32, softcap=4.0, alibi="shared", dropout_p=0.17)),
@@ -201,7 +202,13 @@ _ORDERED = (
     ("site", "case"),
     [
         *itertools.product(ONE_PER_FAMILY, _ORDERED),
-        *sites.in_turns([NAMED["mask-wide"], Gradients(Case("order-pairs", 75, 70, 256))]),
+        *sites.in_turns(
+            [
+                SparseCase("order-sparse", 150, 700, structure="none"),
+                NAMED["mask-wide"],
+                Gradients(Case("order-pairs", 75, 70, 256)),
+            ]
+        ),
     ],
     ids=str,
 )
@@ -281,7 +288,7 @@ def guarded_passes(device, memory):
         return device.append(memory, (q, k, v), as_options(options) | new._asdict() | {"k": new.new_k, "v": new.new_v})
 
     return {
-        **dict.fromkeys(("sequences", "paged"), (forward, passes.forward)),
+        **dict.fromkeys(("masks", "sparse", "paged"), (forward, passes.forward)),
         "backward": (backward, passes.both),
         "append": (append, passes.append),
     }
@@ -291,13 +298,20 @@ def guarded_passes(device, memory):
     ("site", "source"),
     [
         *((site, source) for site in (sites.SMALLEST if IN_CI or LONG else ONE_PER_FAMILY) for source in site.sources),
-        *((site, "append") for site in ONE_PER_FAMILY),
+        *((site, source) for site in ONE_PER_FAMILY for source in ("append", "survey")),
+        *{source: (site, source) for site, source in sites.OTHERS if "sparse" in source}.values(),
+        *{
+            source: (site, source)
+            for site in sites.MATRIX + sites.VECTOR
+            if site.size == 64
+            for source in site.sources[:1]
+        }.values(),
         (next(site for site in sites.MATRIX if "wide" in site.sources), "wide"),
     ],
     ids=str,
 )
 def test_the_guard_reaches_every_kernel_and_raises_no_false_alarm(hip, device, site, source):
-    suites = {"forward": ["sequences", "paged"], "vector": ["sequences", "paged"], "wide": ["sequences"]}
+    suites = {"forward": ["masks", "paged"], "vector": ["masks", "paged"], "wide": ["masks"], "survey": ["masks"]}
     pairs, problem = guarded_passes(device, Mirror(hip)), (c_api.DTYPE_NAMED[site.dtype], site.size, site.size)
     with kernels_run() as ran:
         for suite in suites.get(source, [source.removeprefix("vector_")]):

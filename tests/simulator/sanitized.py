@@ -17,16 +17,17 @@ SIZES = (128, 512)
 _RAGGED = (
     *("mask-bool-odd-keys", "mask-bias_fp32", "mask-decode", "packed-dropout", "packed-paged"),
     *("cache-leftpad-chunk", "paged-across-pages", "gradients-mask-bool-odd-keys", "gradients-packed-dropout"),
-    "gradients-one-key-head-causal",
+    *("gradients-one-key-head-causal", "survey-odd-rows", "survey-transposed", "gradients-blocks-and-a-key-mask"),
 )
 CASES = (
     *(
         case
-        for source, size in (("forward", 128), ("wide", 512), ("backward", 128))
+        for source, size in (("forward", 128), ("wide", 512), ("backward", 128), ("sparse", 128))
         for case in every_kernel(source, size)
     ),
     *(with_head_size(NAMED[name], 120) for name in _RAGGED),
     with_head_size(NAMED["mask-wide"], 392),
+    with_head_size(NAMED["sparse-protected-keys"], 128),
 )
 FAULTS = tuple(with_head_size(case, 120) for case in c_api_cases.FAULTS if str(case).endswith(f"-is-{2**31 - 1}"))
 
@@ -76,7 +77,7 @@ def run_radeon(target):
     wanted = [
         (source, dtype, size)
         for source, dtype, size in code_objects(target)
-        if dtype in dtypes and (size in SIZES or source == "append")
+        if dtype in dtypes and (size in SIZES or source in ("append", "survey"))
     ]
     on_nvidia.build_at_once((target, *variant) for variant in wanted)
     with on_nvidia.open_target(target) as device:

@@ -88,6 +88,12 @@ def _alternative_sites():
 ALTERNATIVES = tuple(_alternative_sites())
 MATRIX, VECTOR = tuple(_matrix_sites()), tuple(_vector_sites())
 SMALLEST = tuple(site for site in MATRIX + VECTOR if site.size <= VECTOR_SIZES[0])
+# With their sources: those that only some calls need.
+OTHERS = (
+    *((site, source) for site in SMALLEST for source in ("append", "survey")),
+    *((site, "sparse") for site in MATRIX if site.size in SOURCES["sparse"].head_sizes),
+    *((site, "vector_sparse") for site in VECTOR if site.size in SOURCES["vector_sparse"].head_sizes),
+)
 
 
 def serving(case):

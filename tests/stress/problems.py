@@ -11,7 +11,7 @@ from support.cases import Case
 from support.sequence_cases import CacheCase, PackedCase
 
 # A layout is the caller's choice for these even in the C API, which takes the other tensors dense.
-STRIDED_OPTIONS = ("attn_mask", "k", "v")
+STRIDED_OPTIONS = ("attn_mask", "block_mask", "k", "v")
 WIDEST_WITH_PAGES_OR_GRADIENTS = 256
 
 
@@ -44,7 +44,7 @@ class Problem:
             if not (self.layout_seed and may_move and isinstance(x, torch.Tensor)):
                 return x
             is_cache = isinstance(self.case, CacheCase) and name is None
-            return _scatter(x, chance, name == "attn_mask" or (self.any_strides and not is_cache))
+            return _scatter(x, chance, name in ("attn_mask", "block_mask") or (self.any_strides and not is_cache))
 
         return (
             tuple(map(place, tensors)),
@@ -105,7 +105,11 @@ def _scoring(draw, keys):
 _page_sizes = st.sampled_from([16, 32, 48, 256])
 _masks = st.tuples(
     st.sampled_from(
-        [kind + end for kind in ("bool", "bias", "bias_fp32", "lowest", "lowest_fp32") for end in ("", "_padding")]
+        [
+            kind + end
+            for kind in ("bool", "bias", "bias_fp32", "lowest", "lowest_fp32")
+            for end in ("", "_padding", "_tiles")
+        ]
     ),
     st.sampled_from(["k", "b11k", *map("".join, itertools.product("b1", "h1", "q1", "k")), "qk", "hqk"]),
 )
@@ -117,6 +121,10 @@ def _dense(draw, queries, keys):
         "queries": queries[0],
         "keys": keys[0],
         "mask": draw(_sometimes(_masks, one_in=2)) if queries[0] and keys[0] else None,
+        "blocks": draw(_sometimes(st.sampled_from(["bhqk", "qk", "h1k"]), one_in=4))
+        if queries[0] and keys[0]
+        else None,
+        "prepares": draw(st.booleans()),
     }
 
 

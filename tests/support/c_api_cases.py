@@ -6,7 +6,7 @@ import functools
 import torch
 
 from flash_attn_rocm._manifest import MAX_PAGED_HEAD_SIZE, SOURCES, kernels
-from support import c_api, cases, sequence_cases
+from support import c_api, cases, sequence_cases, sparse_cases
 from support.sequence_cases import CacheCase, differentiable
 
 DEFAULT_TILING_SOURCES = tuple(source for source in SOURCES if not SOURCES[source].tiling)
@@ -76,15 +76,18 @@ OTHER_SMALL = (
     *(*cases.OTHER_SMALL, *cases.SMALL_DROPOUT, *sequence_cases.SMALL_PACKED, *sequence_cases.OTHER_SMALL_CACHES),
     *_gradients(*cases.OTHER_SMALL_GRADIENTS, packed=sequence_cases.SMALL_PACKED),
     FAINT_GRADIENTS,
+    *sparse_cases.OTHER_SMALL,
     *_gradients(packed=[case for case in sequence_cases.SMALL_PACKED if case.dropout_p or any(case.spare)], splits=3),
 )
 MEDIUM = (
     *(*cases.MEDIUM, *cases.MEDIUM_DROPOUT, *sequence_cases.MEDIUM_PACKED, *sequence_cases.MEDIUM_CACHES),
     *_gradients(*cases.MEDIUM_GRADIENTS, packed=sequence_cases.MEDIUM_PACKED),
+    *sparse_cases.MEDIUM,
 )
 FULL = (
     *(*cases.FULL, *cases.FULL_DROPOUT, *sequence_cases.FULL_PACKED, *sequence_cases.FULL_CACHES),
     *_gradients(*cases.FULL_GRADIENTS, packed=sequence_cases.FULL_PACKED),
+    *sparse_cases.FULL,
 )
 FAULTS = (*sequence_cases.FAULTS, *_gradients(packed=_PACKED_FAULTS), *_gradients(packed=_PACKED_FAULTS, splits=2))
 NAMED = {str(case): case for case in OTHER_SMALL}
@@ -97,6 +100,10 @@ def every_kernel(source, size):
         return tuple(Tiled(case, tiling) for case in _every_alternative_kernel(base, size))
     if source == "append":
         return (NAMED["cache-leftpad-chunk"], NAMED["paged-across-pages"])
+    if source == "survey":
+        return (NAMED["survey-faint"], NAMED["gradients-survey-odd-rows"])
+    if source.endswith("sparse"):
+        return sparse_cases.every_kernel(size)
     if source == "hopper":
         return tuple(_every_hopper_kernel(size))
     if source == "hopper_cluster":
@@ -144,6 +151,10 @@ def smallest(source, size):
     stem, tiling = SOURCES[source].stem, SOURCES[source].tiling
     if stem == "append":
         chosen = [CacheCase("smallest-append", 1, (31,), 128, page_size=16, appended=2, rotary_size=32)]
+    elif stem == "survey":
+        chosen = [cases.Case("smallest-survey", 35, 267, 32, mask=("faint_tiles", "k"), prepares=True)]
+    elif stem.endswith("sparse"):
+        chosen = sparse_cases.every_kernel(size)
     elif stem.endswith("backward"):
         chosen = _smallest_backward(stem, size, tiling)
     else:
@@ -162,6 +173,10 @@ def _smallest_forward(source, size):
         yield cases.Case(f"smallest-plain-d{size}", rows, keys, **sizes)
     if "key_mask" in entries:
         yield cases.Case(f"smallest-key-mask-d{size}", rows, keys, **sizes, mask=("bias", "k"))
+    if "masked" in entries:
+        yield cases.Case(f"smallest-masked-d{size}", rows, 203, **sizes, mask=("bias_tiles", "qk"), prepares=True)
+    if "blocks" in entries:
+        yield cases.Case(f"smallest-blocks-d{size}", rows, 203, **sizes, blocks="k")
     if "general" in entries:
         yield cases.Case(f"smallest-general-d{size}", rows, keys, **sizes, **_EVERY_OPTION)
     split = {"queries": 1, "heads": 3, "key_heads": 1} if "decode" in entries else {"queries": rows}
@@ -201,7 +216,7 @@ def of_source(names, source):
     """Return those of kernel_calls()'s names that are in the same pass as a source. The others only prepare it."""
 
     def which_pass(name):
-        return next((word for word in ("backward", "append") if word in name), "forward")
+        return next((word for word in ("backward", "append", "survey", "sparse") if word in name), "forward")
 
     return {name for name in names if which_pass(name) == which_pass(source)}
 

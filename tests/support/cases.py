@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from flash_attn_rocm._manifest import SPARSE_HEAD_SIZES
 from flash_attn_rocm._reference import case as reference_case
 from support.rules import Expected, ExpectedGradients
 
@@ -27,6 +28,7 @@ class Case(reference_case.Case):
     data: str = "normal"  # See _reshape_distribution.
     layout: str = "bnhd"  # See lay_out.
     lse_gradient: bool = False  # Whether the loss depends on the LSE too.
+    prepares: bool = False  # The mask is surveyed, although the case is too small to gain by that.
 
     def inputs(self, dtype, device="cpu"):
         tensors, options = super().inputs(dtype, device)
@@ -34,6 +36,9 @@ class Case(reference_case.Case):
 
     def draw_values(self, dtype, generator):
         return _reshape_distribution(self, *super().draw_values(dtype, generator), dtype, generator)
+
+    def draw_options(self, batch, dtype, device, generator):
+        return super().draw_options(batch, dtype, device, generator) | ({"always_prepares": 1} if self.prepares else {})
 
     def draw_mask(self, contents, axes, dtype, device, generator):
         return _hard_mask(self, contents, axes, dtype, device, generator)
@@ -50,6 +55,7 @@ class Case(reference_case.Case):
     def expect(self, kind, dtype, device, *gradients):
         """Return an Expected or an ExpectedGradients."""
         tensors, options = self.inputs(dtype, device)
+        options.pop("always_prepares", None)
         return kind(*tensors, *gradients, **options)
 
     def check_gradients(self, gradients, dtype, device="cpu"):
@@ -117,6 +123,17 @@ def _reshape_distribution(case, q, k, v, dtype, generator):
     return q, k, v
 
 
+def _documents(case, axes):
+    """Each row sees one of three stretches of keys, whose ends differ between the heads and the batch entries."""
+
+    def along(axis):
+        lengths = [length if own == axis else 1 for own, length in zip(axes, case.mask_shape(axes), strict=True)]
+        return torch.arange(math.prod(lengths)).view(lengths)
+
+    keys = (along("k") + 50 * along("h") + 70 * along("b")) % case.keys
+    return (3 * along("q") // case.queries + 1) % 3 == 3 * keys // case.keys
+
+
 def _hard_mask(case, contents, axes, dtype, device, generator):
     """After the axes, "/T" stores it transposed, and "/odd" at an odd offset."""
     axes, _, layout = axes.partition("/")
@@ -125,11 +142,15 @@ def _hard_mask(case, contents, axes, dtype, device, generator):
     if contents.endswith("_padding"):  # Whole steps are hidden, at both ends.
         keys = torch.arange(case.keys)
         keep &= (keys >= case.keys // 3) & (keys < case.keys * 4 // 5)
+    if contents.endswith("_tiles"):
+        keep = _documents(case, axes).expand(shape).clone()
     if keep.ndim > 1 and keep[..., 0].numel() > 1:
         keep.view(-1, shape[-1])[1] = False  # A row, or a whole head, with nothing kept.
 
     bias = 2 * torch.randn(shape, generator=generator)
-    match contents.removesuffix("_padding"):
+    match contents.removesuffix("_padding").removesuffix("_tiles"):
+        case "normal":
+            mask = bias.to(dtype)
         case "bool":
             mask = keep
         case "bias":
@@ -138,6 +159,8 @@ def _hard_mask(case, contents, axes, dtype, device, generator):
             mask = bias.masked_fill(~keep, -torch.inf)
         case "lowest":
             mask = ~keep * torch.tensor(torch.finfo(dtype).min, dtype=dtype)
+        case "faint":
+            mask = (~keep * -1e4).to(dtype)
         case "lowest_fp32":
             mask = ~keep * torch.finfo(torch.float32).min
     mask = mask.to(device)
@@ -186,6 +209,10 @@ def every_kernel(size):
     else:
         yield Case(f"key-mask-d{size}", rows, 75, size, mask=("bias", "k"))
         yield Case(f"decode-d{size}", 1, 171, size, heads=3, key_heads=1)
+    if size <= 128:
+        yield Case(f"row-mask-d{size}", rows, 299, size, mask=("bias_tiles", "qk"), prepares=True)
+    if size in SPARSE_HEAD_SIZES:
+        yield Case(f"blocks-d{size}", 70, 203, size, heads=2, key_heads=1, blocks="hqk")
 
 
 def _masks():
@@ -206,10 +233,47 @@ def _masks():
     yield Case("mask-wide", 20, 150, 264, heads=2, key_heads=1, mask=("bias", "hqk"))
 
 
+def _surveyed():
+    def case(name, queries, keys, mask, size=32, **more):
+        return Case(f"survey-{name}", queries, keys, size, mask=mask, prepares=True, **more)
+
+    for contents in ("bool", "bias", "lowest", "lowest_fp32", "faint"):
+        yield case(contents, 170, 400, (f"{contents}_tiles", "qk"))
+    yield case("odd-rows", 150, 403, ("faint_tiles", "qk/odd"))
+    yield case("transposed", 150, 300, ("bool_tiles", "qk/T"))
+    yield case("dense-bias", 40, 2500, ("normal", "qk"))
+    yield case("each-head", 50, 333, ("lowest_tiles", "bhqk"), batch=2, heads=6, key_heads=2)
+    yield case("each-entry", 70, 333, ("bool_tiles", "b1qk"), batch=2, heads=2, key_heads=1, dropout_p=0.17)
+    yield case("keys", 70, 450, ("faint_tiles", "b11k"), batch=2, heads=2)
+    yield case("keys-causal", 300, 330, ("lowest_tiles", "k"), causal=True)
+    yield case("window", 200, 450, ("lowest_tiles", "qk"), window_size=(150, 7))
+    yield case("every-option", 140, 333, ("faint_tiles", "qk"), softcap=4.0, alibi="shared", causal=True)
+    yield case("huge-scores", 140, 333, ("faint_tiles", "qk"), data="huge_scores")
+    yield case("split", 40, 2300, ("bool_tiles", "k"))
+    yield case("pairs", 70, 333, ("bool_tiles", "qk"), 256)
+    yield case("wide", 70, 450, ("lowest_tiles", "qk"), 264)
+
+
+BLOCK_MASKS = (
+    Case("blocks", 200, 333, batch=2, heads=2, blocks="bhqk"),
+    Case("blocks-shared-by-a-group", 150, 333, heads=6, key_heads=2, causal=True, blocks="qk", sinks=SINKS),
+    Case("blocks-window", 300, 300, heads=2, key_heads=1, window_size=(90, 31), blocks="hqk"),
+    Case("blocks-each-of-a-group", 133, 280, 32, heads=3, key_heads=1, causal=True, alibi="shared", blocks="hqk"),
+    Case("blocks-dropout", 140, 129, 24, heads=2, key_heads=1, dropout_p=0.2, blocks="hqk"),
+    Case("blocks-and-a-mask", 140, 270, 32, batch=2, heads=2, mask=("lowest_tiles", "hqk"), blocks="b1qk"),
+    Case("blocks-and-a-key-mask", 140, 270, batch=2, heads=2, mask=("bias_padding", "b11k"), blocks="h1k"),
+    Case("blocks-broadcast-along-keys", 140, 130, 32, heads=2, softcap=5.0, blocks="hq1"),
+    Case("blocks-split-keys", 9, 2300, heads=2, key_heads=1, blocks="hqk"),
+    Case("blocks-few-rows", 3, 700, 32, batch=2, heads=6, key_heads=2, causal=True, blocks="bhqk"),
+    Case("blocks-wide", 70, 270, 264, heads=2, key_heads=1, blocks="hqk"),
+)
+
 # Small enough for the lane simulator and an emulator.
 SMALL = (
     *(case for size in PADDED_HEAD_SIZES + WIDE_HEAD_SIZES for case in every_kernel(size)),
     *_masks(),
+    *_surveyed(),
+    *BLOCK_MASKS,
     *(Case(f"padded-wide-d{size}", 20, 40, size) for size in (257, 400, 648, 1001)),
     *(
         Case(f"d{size}-values-d{value_size}", 37, 70, size, heads=2, key_heads=1, value_head_size=value_size)
@@ -306,6 +370,8 @@ FULL = (
     Case("flux", 4608, 4608, 128, heads=24, layout="mixed"),
     Case("flux-padding", 4608, 4608, 128, heads=24, mask=("bool_padding", "111k")),
     Case("flux-bias", 4608, 4608, 128, heads=24, mask=("bias", "11qk")),
+    Case("documents", 6000, 6000, 128, heads=16, mask=("lowest_tiles", "qk")),
+    Case("video-blocks", 16380, 16380, 128, heads=4, key_heads=2, blocks="hqk"),
     Case("vae", 16384, 16384, 512, layout="channels_apart"),
     Case("vae-large", 65536, 65536, 384),
     Case("vae-widest", 6240, 6240, 1024),
@@ -411,6 +477,8 @@ FULL_GRADIENTS = (
     Case("train-gemma", 4096, 4096, 256, heads=4, key_heads=2, softcap=50.0, window_size=(1023, 0)),
     Case("train-gpt-oss", 4096, 4096, heads=8, key_heads=1, causal=True, sinks=SINKS),
     Case("train-bias", 2048, 2048, heads=8, mask=("bias", "11qk")),
+    Case("train-documents", 4099, 4099, 128, heads=5, mask=("bool_tiles", "qk")),
+    Case("train-blocks", 4099, 4099, heads=4, key_heads=2, blocks="hqk", causal=True),
     Case("train-offset", 4096, 4096, 128, heads=2, data="offset", causal=True),
     Case("train-offset-video", 1024, 32760, 128, data="offset_by_channel"),
     Case("train-offset-masked", 1024, 32760, 128, data="offset", mask=("bool", "qk")),

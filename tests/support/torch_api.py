@@ -1,21 +1,34 @@
 """Runs any case through the package's public functions."""
 
+import functools
 from unittest import mock
 
 import torch
 
 from flash_attn_rocm import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from flash_attn_rocm._functions import attention as functions
+from flash_attn_rocm._functions import sparse
+from flash_attn_rocm._native.options import Options
 from flash_attn_rocm._passes import dropout
 from support.sequence_cases import CacheCase, PackedCase
+from support.sparse_cases import SparseCase
 
 
 def attention(case, tensors, options):
     """Return (out, lse) for what `case.inputs` gave."""
     if isinstance(case, CacheCase):
         return flash_attn_with_kvcache(*tensors, **options, return_softmax_lse=True)
-    function = flash_attn_varlen_func if isinstance(case, PackedCase) else flash_attn_func
     options = dict(options)
-    with mock.patch.object(dropout, "draw_seed", return_value=options.pop("dropout_seed", None)):
+    record = functools.partial(Options, always_prepares=options.pop("always_prepares", 0))  # No function takes it.
+    if isinstance(case, SparseCase):
+        given = {name: x for name, x in options.items() if name not in ("causal", "window_size", "softcap")}
+        with mock.patch.object(sparse, "Options", record):
+            return sparse.sparse_attn_func(*tensors, **given), None
+    function = flash_attn_varlen_func if isinstance(case, PackedCase) else flash_attn_func
+    with (
+        mock.patch.object(dropout, "draw_seed", return_value=options.pop("dropout_seed", None)),
+        mock.patch.object(functions, "Options", record),
+    ):
         return function(*tensors, **options, return_attn_probs=True)[:2]
 
 

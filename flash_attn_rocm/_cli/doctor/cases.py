@@ -18,6 +18,7 @@ class Trial(Case):
     key_heads: int | None = 2
     backward: bool = False
     packed: bool = False  # The second sequence then has a third of the queries and keys.
+    keep: float = 0.0  # Of sparse attention, on keys for which that is exact.
     page_size: int = 0  # The second sequence then has a third of the keys.
 
 
@@ -28,6 +29,8 @@ CASES = (
     Trial("sliding window", 80, causal=True, window_size=(100, -1)),
     Trial("Flux", 128, queries=530, keys=530),
     Trial("key padding", 128, mask=("most_keys", "b11k")),
+    Trial("block mask", 128, blocks="bhqk"),
+    Trial("sparse attention", 128, keys=2080, keep=0.15),
     Trial("causal, grouped heads", 128, heads=4, causal=True),
     Trial("decoding", 128, queries=1, keys=2100, heads=8),
     Trial("SD 1.5, deepest level", 160),
@@ -36,6 +39,7 @@ CASES = (
     Trial("backward", 64, backward=True),
     Trial("backward, causal, grouped heads", 128, heads=4, causal=True, backward=True),
     Trial("backward, bias", 256, mask=("normal", "hqk"), backward=True),
+    Trial("backward, block mask", 64, blocks="hqk", backward=True),
     Trial("backward, dropout", 64, backward=True, dropout_p=0.2),
     Trial("backward, varlen batch", 128, causal=True, backward=True, packed=True),
     Trial("paged cache, prompt", 64, queries=100, heads=4, causal=True, page_size=256),

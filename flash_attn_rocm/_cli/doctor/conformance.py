@@ -12,7 +12,9 @@ import torch
 
 import flash_attn_rocm
 from flash_attn_rocm._cli.doctor import cases
-from flash_attn_rocm._reference import addressing, sequences
+from flash_attn_rocm._functions.attention import attend_checked
+from flash_attn_rocm._native import options as native_options
+from flash_attn_rocm._reference import addressing, clusters, sequences
 from flash_attn_rocm._reference.attention import attention
 from flash_attn_rocm._reference.case import Options, Tensors
 
@@ -30,7 +32,8 @@ def conformance(device: str, dtype_name: str, name: str) -> dict[str, Any]:
     dtype = getattr(torch, dtype_name)
     torch.manual_seed(0)  # For dropout.
     before = collections.Counter(flash_attn_rocm.kernel_calls())
-    (out, exact), *gradients = (_run_paged if trial.page_size else _run)(trial, device, *trial.inputs(dtype))
+    run = _run_paged if trial.page_size else _run_sparse if trial.keep else _run
+    (out, exact), *gradients = run(trial, device, *trial.inputs(dtype))
     kernels = collections.Counter(flash_attn_rocm.kernel_calls()) - before
 
     errors = [(out - exact).norm(dim=-1) / exact.norm(dim=-1)]
@@ -76,6 +79,14 @@ def _run(trial: cases.Trial, device: str, dense: Tensors, options: Options) -> _
         results += torch.autograd.grad(out, leaves, out_gradient.to(device))
         answers += torch.autograd.grad(exact, exact_leaves, out_gradient.double())
     return [(result.detach().cpu(), answer.detach()) for result, answer in zip(results, answers, strict=True)]
+
+
+def _run_sparse(trial: cases.Trial, device: str, dense: Tensors, options: Options) -> _Pairs:
+    """sparse_attn_func would find so small a call not worth it."""
+    q, k, v = dense[0], clusters.in_clusters(dense[1]), dense[2]
+    record = native_options.Options(keep=trial.keep, always_prepares=1)
+    out = attend_checked(q.to(device), k.to(device), v.to(device), record, False)[0]
+    return [(out.cpu(), attention(q, k, v, dtype=torch.float64, **options)[0])]
 
 
 def _run_paged(trial: cases.Trial, device: str, dense: Tensors, options: Options) -> _Pairs:

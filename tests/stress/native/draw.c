@@ -109,6 +109,26 @@ void lay_out_call(call *drawn, bool on_gpu) {
   far_mask *mask = &args->mask;
   draw_strides((int64_t *[]){&mask->batch_stride, &mask->head_stride, &mask->query_stride, &mask->key_stride},
                (int64_t[]){args->batch, args->query_heads, args->query_length, args->key_length}, 4, 1, false, on_gpu);
+  if (args->keep != 0) mask->head_stride = mask->query_stride = 0;
+  mask = &args->block_mask;
+  draw_strides((int64_t *[]){&mask->batch_stride, &mask->head_stride, &mask->query_stride, &mask->key_stride},
+               (int64_t[]){args->batch, args->query_heads, args->query_length / FAR_MASK_BLOCK + 1,
+                           args->key_length / FAR_MASK_BLOCK + 1},
+               4, 1, false, on_gpu);
+}
+
+/* Keeps the sizes, and drops what sparse attention does not take. */
+static void make_sparse(far_forward_args *args) {
+  args->head_size = args->value_head_size = PICK(FAR_SPARSE_HEAD_SIZES);
+  args->causal = 0;
+  args->window_left = args->window_right = -1;
+  args->softcap = args->dropout_p = 0;
+  args->splits = 0;
+  args->block_mask.data = args->alibi_slopes = args->sinks = args->out_remainder = args->lse_remainder = NULL;
+  args->mask.dtype = FAR_BOOL;
+  args->keep = (float)between(1, 20) / 20;
+  args->protected_queries = one_in(3) ? WANTED : NULL;
+  args->protected_keys = one_in(3) ? WANTED : NULL;
 }
 
 call draw_call(bool on_gpu) {
@@ -125,7 +145,12 @@ call draw_call(bool on_gpu) {
   if (cached) draw_cache(args, paged);
   if (paged) draw_pages(args, on_gpu);
   args->cache_entries = draw_count(1, on_gpu ? FAR_MAX_EXTENT : 5);
-  args->mask.data = !varlen && !cached && !paged && one_in(2) ? WANTED : NULL;
+  const bool dense = !varlen && !cached && !paged;
+  const double scores =
+      (double)(args->batch * args->query_heads * (args->query_length + 64)) * (double)(args->key_length + 64);
+  args->block_mask = (far_mask){dense && scores < 1e11 && one_in(4) ? WANTED : NULL, .dtype = FAR_BOOL};
+  args->always_prepares = one_in(3);
+  args->mask.data = dense && one_in(2) ? WANTED : NULL;
   args->mask.dtype = (int32_t)PICK(FAR_BOOL, FAR_FLOAT32, args->dtype);
   args->lse = drawn.pass == BACKWARD || one_in(2) ? WANTED : NULL;
   args->lse_remainder = one_in(2) ? args->lse : NULL;
@@ -140,6 +165,7 @@ call draw_call(bool on_gpu) {
     drawn.append.rotary_size = 2 * between(1, args->head_size / 2);
     drawn.append.rotary_interleaved = one_in(2);
   }
+  if (drawn.pass == FORWARD && dense && one_in(4)) make_sparse(args);
   lay_out_call(&drawn, on_gpu);
   return drawn;
 }

@@ -119,7 +119,14 @@ static void furnish_forward(far_forward_args *args) {
   args->lse_remainder = provide_numbers(args->lse_remainder, lse_bytes(args), true);
   args->out_remainder = provide_numbers(args->out_remainder, lse_bytes(args) * (double)value_head_size(args) / 2, true);
 
-  far_mask *mask = &args->mask;
+  far_mask *mask = &args->mask, *blocks = &args->block_mask;
+  const int64_t rows = (as_extent(args->query_length) + FAR_MASK_BLOCK - 1) / FAR_MASK_BLOCK;
+  const int64_t columns = (as_extent(args->key_length) + FAR_MASK_BLOCK - 1) / FAR_MASK_BLOCK;
+  const int64_t strides[] = {blocks->batch_stride, blocks->head_stride, blocks->query_stride, blocks->key_stride};
+  blocks->data =
+      provide_numbers(blocks->data, span((int64_t[]){args->batch, args->query_heads, rows, columns}, strides), false);
+  args->protected_queries = provide_numbers(args->protected_queries, (double)args->query_length, false);
+  args->protected_keys = provide_numbers(args->protected_keys, (double)args->key_length, false);
   const double biases = span((int64_t[]){args->batch, args->query_heads, args->query_length, args->key_length},
                              (int64_t[]){mask->batch_stride, mask->head_stride, mask->query_stride, mask->key_stride});
   mask->data = provide_numbers(mask->data, biases * far_dtype_bytes(mask->dtype), false);

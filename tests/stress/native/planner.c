@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/validate.h"
+#include "plan/sparse.h"
 #include "runtime/device.h"
 #include "stress.h"
 
@@ -115,6 +116,24 @@ static const far_stage *take(far_entry entry) {
   return next_stage++;
 }
 
+/* Each loop's visits lie in the workspace, and have a bit for each of its steps. */
+static void check_visits(const far_plan *plan, const far_forward_args *args) {
+  for (const far_stage *stage = next_stage; stage < end_of_stages; stage++) {
+    const far_forward_kernel_args *loop = &stage->args.problem;
+    const far_kernel_visits *visits = &loop->visits;
+    if (stage->geometry.rows == 0 || stage->entry == FAR_MERGE) continue;
+    REQUIRE((visits->words != NULL) == (plan->preparing > 0));
+    if (!visits->words) continue;
+    const uint64_t tiles = (uint64_t)(loop->batch - 1) * (uint64_t)visits->batch_stride +
+                           (uint64_t)(loop->key_heads - 1) * (uint64_t)visits->head_stride + (uint64_t)loop->row_tiles;
+    REQUIRE((int64_t)visits->tile_words * FAR_WORD_STEPS * stage->geometry.keys >= loop->key_length &&
+            tiles <= INT32_MAX);
+    REQUIRE((uintptr_t)visits->words + tiles * (uint64_t)visits->tile_words * sizeof(far_visit_word) <=
+            (uintptr_t)args->workspace + plan->workspace_bytes);
+    tally(stage->entry == FAR_ATTEND ? "sparse" : "surveyed");
+  }
+}
+
 static void check_hopper_forward(const far_forward_args *args, size_t workspace_bytes) {
   const far_hopper_kernel_args kernel = hopper_args_of(next_stage);
   const far_schedule *schedule = &kernel.schedule;
@@ -221,12 +240,17 @@ static void check_plan(const far_device *device, call *drawn, const far_forward_
                         : drawn->pass == BACKWARD ? FAR_BACKWARD_PASS
                                                   : FAR_APPEND_PASS;
   far_plan plan;
-  REQUIRE(far_plan_call(&device->facts, &(far_call){pass, args, &drawn->backward, &drawn->append}, &plan));
-  REQUIRE(plan.count > 0 && plan.workspace_bytes <= args->workspace_bytes);
+  far_call planned = {pass, args, &drawn->backward, &drawn->append, false};
+  REQUIRE(far_plan_call(&device->facts, &planned, &plan));
+  planned.is_frugal = plan.workspace_bytes > args->workspace_bytes;
+  REQUIRE(far_plan_call(&device->facts, &planned, &plan));
+  if (planned.is_frugal) tally("no room for a survey");
+  REQUIRE(plan.count > 0 && plan.count <= FAR_MOST_STAGES && plan.workspace_bytes <= args->workspace_bytes);
   for (int i = 0; i < plan.count; i++) check_launches(device, plan.stages[i].grid, &plan.stages[i].geometry);
 
-  next_stage = plan.stages;
+  next_stage = plan.stages + plan.preparing;
   end_of_stages = plan.stages + plan.count;
+  if (!next_stage->box_count) check_visits(&plan, args);
   if (pass == FAR_FORWARD_PASS) check_forward(device, args, plan.workspace_bytes);
   if (pass == FAR_BACKWARD_PASS) check_backward(device, &drawn->backward, plan.workspace_bytes);
   if (pass == FAR_APPEND_PASS) check_items(take(FAR_GENERAL), appended, FAR_ROW_KERNEL_THREADS / FAR_APPEND_LANES);
@@ -242,6 +266,7 @@ static size_t workspace_for(const far_device *device, const call *drawn) {
   bare.key_starts = bare.key_lengths = bare.key_batches = NULL;
   bare.softmax_scale = bare.softcap = bare.dropout_p = 0;
   bare.appended_keys = 0;
+  if (bare.block_mask.data || bare.keep != 0 || one_in(2)) bare = drawn->forward; /* Or with all that it may. */
   const far_backward_args backward = {
       .struct_size = sizeof backward, .forward = &bare, .splits = drawn->backward.splits};
   size_t bytes = 0;
@@ -262,6 +287,7 @@ static void plan_and_check(far_device_info gpu, call drawn) {
 
   far_forward_args problem;
   REQUIRE(far_read_problem(&problem, &drawn.forward, true, NULL) == FAR_OK);
+  if (problem.keep != 0 && !far_sparse_pays_on(&device->facts, &problem)) problem.keep = 0;
   drawn.backward.forward = drawn.append.forward = &problem;
   checked_launches = 0;
   check_plan(device, &drawn, &problem);
