@@ -37,7 +37,9 @@ static far_call as_it_pays(const far_device *device, const far_call *call, far_f
   }
   *room = *args;
   room->keep = 0;
-  return (far_call){call->pass, .forward = room};
+  far_call exact = *call;
+  exact.forward = room;
+  return exact;
 }
 
 far_status far_run(far_device *device, const far_call *asked, size_t *needed_bytes, far_error *error) {

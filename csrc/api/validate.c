@@ -124,6 +124,17 @@ static far_status check_sparse(const far_forward_args *args, far_error *error) {
   return args->lse_remainder || args->out_remainder ? INVALID("keep is above 0, so there are no remainders") : FAR_OK;
 }
 
+/* Kernels count the words of far_kernel_visits in 32 bits. Those are fewer than these blocks. */
+static far_status check_block_count(const far_forward_args *args, far_error *error) {
+  if (!args->block_mask.data) return FAR_OK;
+  const int64_t heads = (far_masks_vary_with_batch(args) ? args->batch : 1) *
+                        (far_masks_vary_with_head(args) ? args->query_heads : far_group(args));
+  const int64_t rows = (args->query_length + FAR_MASK_BLOCK - 1) / FAR_MASK_BLOCK;
+  const int64_t columns = (args->key_length + FAR_MASK_BLOCK - 1) / FAR_MASK_BLOCK;
+  return far_check_range("the number of blocks, over the heads whose masks differ,", heads * rows * columns, 0,
+                         4 * FAR_MAX_EXTENT, error);
+}
+
 static int64_t normalised_window(int64_t side, int64_t room) {
   return side < 0 || side >= room ? FAR_UNLIMITED_WINDOW : side;
 }
@@ -166,6 +177,7 @@ far_status far_read_problem(far_forward_args *args, const far_forward_args *thei
   if (!args->key_batches && !args->block_table) args->cache_entries = 0;
   if (args->softcap > 0 && args->softcap < FLT_MIN) args->softcap = FLT_MIN; /* Kernels take its reciprocal. */
   if (args->threads == 0) args->threads = 1;
+  FAR_TRY(check_block_count(args, error));
   FAR_TRY(check_sparse(args, error));
   if (args->keep != 0 && !far_can_be_sparse(args)) args->keep = 0;
   return FAR_OK;
@@ -181,7 +193,7 @@ far_status far_validate_backward_sizes(const far_forward_args *args, far_error *
   return far_check_range("for gradients, the rows of k", far_rows(far_key_extents(args)), 0, 2 * FAR_MAX_EXTENT, error);
 }
 
-far_status far_refuse_sparse_gradients(const far_forward_args *theirs, far_error *error) {
+far_status far_refuse_sparse(const far_forward_args *theirs, const char *lacking, far_error *error) {
   const bool is_sparse = theirs->struct_size >= FAR_SIZE_THROUGH(far_forward_args, keep) && theirs->keep != 0;
-  return is_sparse ? INVALID("keep is %g; sparse attention has no gradients", (double)theirs->keep) : FAR_OK;
+  return is_sparse ? INVALID("keep is %g; sparse attention has no %s", (double)theirs->keep, lacking) : FAR_OK;
 }

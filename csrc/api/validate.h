@@ -18,8 +18,9 @@ far_status far_read_problem(far_forward_args *args, const far_forward_args *thei
 /* Whether a normalised problem can have gradients. Its backward pass is planned only after this. */
 far_status far_validate_backward_sizes(const far_forward_args *args, far_error *error);
 
-/* The same for a caller's problem that far_read_problem() has accepted, in which `keep` is as it was given. */
-far_status far_refuse_sparse_gradients(const far_forward_args *theirs, far_error *error);
+/* For the other passes, on a caller's problem that far_read_problem() has accepted: in it, `keep` is as it was given.
+ */
+far_status far_refuse_sparse(const far_forward_args *theirs, const char *lacking, far_error *error);
 
 /* These check the pointers and strides of a call on a normalised problem, and normalise its own strides likewise. */
 far_status far_validate_forward(const far_forward_args *args, bool in_chunks, far_error *error);

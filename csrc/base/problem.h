@@ -59,6 +59,14 @@ static inline int64_t far_larger_head_size(const far_forward_args *args) {
   return args->head_size > args->value_head_size ? args->head_size : args->value_head_size;
 }
 
+static inline bool far_masks_vary_with_batch(const far_forward_args *args) {
+  return (args->mask.data && args->mask.batch_stride) || (args->block_mask.data && args->block_mask.batch_stride);
+}
+
+static inline bool far_masks_vary_with_head(const far_forward_args *args) {
+  return (args->mask.data && args->mask.head_stride) || (args->block_mask.data && args->block_mask.head_stride);
+}
+
 /* See kernels/common/dropout.h. */
 static inline uint32_t far_dropout_threshold(const far_forward_args *args) {
   return (uint32_t)((double)args->dropout_p * 4294967296.0);

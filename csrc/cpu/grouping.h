@@ -83,8 +83,9 @@ ROUTINE void make_landmarks(const grouping_scratch *s, const head_side *side, in
   for (int64_t draw = 0, token = -1, passed = 0; draw < draws; draw++) {
     const int64_t wanted = (draw * free_tokens + pseudo_random(draw) % free_tokens) / draws;
     while (passed <= wanted) passed += role_of(side, ++token) == FREE_TOKEN;
-    const int64_t landmark = draw % FAR_FEATURES;
-    const float sign = landmark_sign(side->side, landmark, draw / FAR_FEATURES, pseudo_random(draws + draw));
+    /* Each term turns the landmarks, or one's tokens would lie at even steps, as a column of a picture does. */
+    const int64_t term = draw / FAR_FEATURES, landmark = (draw + pseudo_random(2 * draws + term)) % FAR_FEATURES;
+    const float sign = landmark_sign(side->side, landmark, term, pseudo_random(draws + draw));
     widen_token(s->staged, token_of(side, token), args->dtype, args->head_size);
     for (int64_t i = 0; i < args->head_size; i++) {
       ((float *)s->landmarks[i])[landmark] += sign * ((const float *)s->staged)[i];

@@ -38,7 +38,7 @@ INLINE void load_features(vec *target, const ordering *o, int64_t position) {
   UNROLL for (int v = 0; v < FEATURE_VECTORS; v++) target[v] = vec_from_fp16(stored[v]);
 }
 
-/* Takes `count` evenly spaced tokens, less their mean. */
+/* Takes `count` tokens from all over the range, less their mean. */
 ROUTINE void sample_features(const ordering *o, far_span range, int64_t count) {
   feature_row sum = {0};
   for (int64_t i = 0; i < count; i++) {

@@ -178,7 +178,7 @@ static bool plan_backward(const far_gpu_facts *gpu, const far_call *call, far_pl
 
   far_survey survey;
   const size_t taken = workspace_bytes(gpu->family, forward, dk.problem.splits);
-  if (!far_begin_survey(&survey, plan, gpu, call, forward, taken)) return false;
+  far_begin_survey(&survey, plan, gpu, call, forward, taken);
   far_add_visits(&survey, plan, &variant.entries[dq_entry], false, &dq.problem);
   far_add_visits(&survey, plan, &variant.entries[dk_entry], true, &dk.problem);
   far_add_deltas(plan, gpu->family, &variant, args);

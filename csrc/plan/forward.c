@@ -90,7 +90,7 @@ static bool plan_forward(const far_gpu_facts *gpu, const far_call *call, far_pla
 
   far_survey survey;
   if (!far_is_decode_entry(entry)) {
-    if (!far_begin_survey(&survey, plan, gpu, call, args, far_split_workspace(args, kernel.splits))) return false;
+    far_begin_survey(&survey, plan, gpu, call, args, far_split_workspace(args, kernel.splits));
     far_add_visits(&survey, plan, &variant.entries[entry], false, &kernel);
   }
   far_add_forward_stages(plan, &variant, entry, grid, &kernel, args);

@@ -115,3 +115,9 @@ far_grid far_plan_loop(const far_loop *loop, const far_forward_args *args, far_f
 far_grid far_plan_items(int64_t items, int64_t items_per_block, const far_geometry *geometry) {
   return (far_grid){(uint32_t)far_divide_up(items, items_per_block), largest_grid(geometry)};
 }
+
+far_grid far_plan_work(const far_gpu_facts *gpu, int64_t blocks, int64_t operations, const far_geometry *geometry) {
+  const int64_t each = gpu->family->vector_gflops * INT64_C(1000000000) / LAUNCHES_PER_SECOND / operations;
+  const int64_t per_launch = far_clamp(each * gpu->multiprocessors, gpu->multiprocessors, largest_grid(geometry));
+  return (far_grid){(uint32_t)blocks, (uint32_t)per_launch};
+}

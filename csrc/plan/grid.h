@@ -40,4 +40,7 @@ int64_t far_choose_section(const far_family *family, const far_forward_args *arg
 /* For a kernel whose workgroups each take a few `items`, and finish at once. */
 far_grid far_plan_items(int64_t items, int64_t items_per_block, const far_geometry *geometry);
 
+/* For one whose workgroups each take about so many vector `operations`, so that its launches may have to be cut. */
+far_grid far_plan_work(const far_gpu_facts *gpu, int64_t blocks, int64_t operations, const far_geometry *geometry);
+
 #endif

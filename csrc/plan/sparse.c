@@ -41,6 +41,10 @@ static size_t lay_out(const far_forward_args *args, far_sparse_kernel_args *kern
   sides[FAR_KEY_SIDE].protected_tokens = args->protected_keys;
   kernel->key_lengths = far_carve(&workspace, args->batch * (int64_t)sizeof(int));
   kernel->block_bonuses = far_carve(&workspace, heads * blocks * (int64_t)sizeof(float));
+
+  /* The features are dead by the time that what follows is written. */
+  far_workspace features = workspace;
+  for (int i = 0; i < 2; i++) sides[i].features = far_carve(&features, heads * sides[i].tokens * FAR_FEATURES * 2);
   kernel->block_means = far_carve(&workspace, heads * blocks * row_bytes(args));
   kernel->row_means =
       far_carve(&workspace, heads * tiles * (FAR_SPARSE_ROWS / FAR_CLUSTER) * args->head_size * (int64_t)sizeof(float));
@@ -49,10 +53,6 @@ static size_t lay_out(const far_forward_args *args, far_sparse_kernel_args *kern
   kernel->problem.visits =
       (far_kernel_visits){far_carve(&workspace, heads * tiles * tile_words * (int64_t)sizeof(far_visit_word)),
                           (int)(args->key_heads * tiles), (int)tiles, (int)tile_words};
-
-  /* The features are dead by the time that K and V are gathered. */
-  far_workspace features = workspace;
-  for (int i = 0; i < 2; i++) sides[i].features = far_carve(&features, heads * sides[i].tokens * FAR_FEATURES * 2);
   *ordered = *args;
   ordered->key_length = kernel->problem.order.summary_keys + args->key_length;
   ordered->k = carve_ordered(&workspace, args, ordered->key_length);
@@ -89,7 +89,13 @@ static void add_stage(stages *all, far_entry entry, int64_t for_rows, int64_t fo
   all->kernel.sides[FAR_ROW_SIDE].blocks = (int)for_rows;
   all->kernel.sides[FAR_KEY_SIDE].blocks = (int)for_keys;
   const int64_t blocks = (for_rows + for_keys) * problem->batch * problem->key_heads;
-  FAR_ADD_STAGE(all->plan, all->variant, entry, far_plan_items(blocks, 1, &all->variant->entries[entry]), all->kernel);
+  /* A token costs no other stage as much as its projection. */
+  const int64_t tokens = (int64_t)all->kernel.sides[FAR_ROW_SIDE].tokens + problem->key_length;
+  const int64_t products = entry == FAR_ROUTE ? (int64_t)all->kernel.key_blocks * (FAR_SPARSE_ROWS / FAR_CLUSTER)
+                                              : far_divide_up(tokens, for_rows + for_keys) * FAR_FEATURES;
+  const far_grid grid =
+      far_plan_work(all->gpu, blocks, 2 * products * problem->head_size, &all->variant->entries[entry]);
+  FAR_ADD_STAGE(all->plan, all->variant, entry, grid, all->kernel);
 }
 
 /* Sets the side's level, and returns its nodes: none once they would be clusters. */

@@ -11,16 +11,8 @@ enum {
   MOST_WORDS = 1 << 28, /* Kernels count them in 32 bits. */
 };
 
-static bool varies_with_batch(const far_forward_args *args) {
-  return (args->mask.data && args->mask.batch_stride) || (args->block_mask.data && args->block_mask.batch_stride);
-}
-
-static bool varies_with_head(const far_forward_args *args) {
-  return (args->mask.data && args->mask.head_stride) || (args->block_mask.data && args->block_mask.head_stride);
-}
-
 static int64_t slices(const far_forward_args *args) {
-  return (varies_with_batch(args) ? args->batch : 1) * (varies_with_head(args) ? args->key_heads : 1);
+  return (far_masks_vary_with_batch(args) ? args->batch : 1) * (far_masks_vary_with_head(args) ? args->key_heads : 1);
 }
 
 /* ALiBi or a block mask could take a row's anchor away; see kernels/prepare/faint.h. */
@@ -47,50 +39,52 @@ static double most_words(const far_forward_args *args) {
          (double)slices(args) * (rows + keys) / FAR_BLOCK;
 }
 
-/* Memory stays linear: the survey may take no more than q does. */
-static bool pays(const far_gpu_facts *gpu, const far_forward_args *args, double cells) {
-  const int64_t rows = far_rows(far_query_extents(args));
-  const int64_t seen = far_smaller(args->key_length, args->window_left + args->window_right + 1);
+/* The survey may take no more memory than q does, nor read more than there are scores, as it would in a narrow window.
+ */
+static bool pays(const far_gpu_facts *gpu, const far_forward_args *args, const far_survey_kernel_args *kernel) {
+  const int64_t rows = far_rows(far_query_extents(args)), masks = (int64_t)kernel->mask_batch * kernel->mask_heads;
+  const int64_t seen = far_smaller(args->key_length, args->window_left + args->window_right + 1), scores = rows * seen;
   const int64_t fewest = far_needs(args) & FAR_NEEDS_KEY_MASK ? FEWEST_KEY_MASKED_SCORES : FEWEST_SCORES;
-  return args->query_length >= FEWEST_TOKENS && seen >= FEWEST_TOKENS && rows * seen >= fewest * gpu->multiprocessors &&
-         cells + most_words(args) <= (double)(rows * args->head_size * far_dtype_bytes(args->dtype));
+  const double bytes = (double)(masks * kernel->bands * kernel->columns) + most_words(args);
+  return args->query_length >= FEWEST_TOKENS && seen >= FEWEST_TOKENS && scores >= fewest * gpu->multiprocessors &&
+         masks * args->query_length * args->key_length <= scores &&
+         bytes <= (double)(rows * args->head_size * far_dtype_bytes(args->dtype));
 }
 
-static void add_stage(const far_survey *survey, far_plan *plan, far_entry entry, int64_t items, int64_t per_block) {
-  const far_grid grid = far_plan_items(items, per_block, &survey->variant.entries[entry]);
+/* A workgroup takes about so many operations. */
+static void add_stage(const far_survey *survey, far_plan *plan, far_entry entry, int64_t blocks, int64_t operations) {
+  const far_grid grid = far_plan_work(survey->gpu, blocks, operations, &survey->variant.entries[entry]);
   FAR_ADD_STAGE(plan, &survey->variant, entry, grid, survey->kernel);
   plan->preparing = plan->count;
 }
 
-bool far_begin_survey(far_survey *survey, far_plan *plan, const far_gpu_facts *gpu, const far_call *call,
+void far_begin_survey(far_survey *survey, far_plan *plan, const far_gpu_facts *gpu, const far_call *call,
                       const far_forward_args *args, size_t taken) {
   survey->gpu = gpu;
   survey->variant.object = NULL;
   survey->workspace = (far_workspace){args->workspace, args->workspace_bytes, taken};
-  if ((!args->mask.data && !args->block_mask.data) || args->query_length == 0 || args->key_length == 0) return true;
+  if ((!args->mask.data && !args->block_mask.data) || args->query_length == 0 || args->key_length == 0) return;
 
   far_survey_kernel_args *kernel = &survey->kernel;
   *kernel = (far_survey_kernel_args){.slices = (int)slices(args)};
   shape_cells(kernel, args);
   const int64_t bands = (int64_t)kernel->mask_batch * kernel->mask_heads * kernel->bands;
-  if (most_words(args) > MOST_WORDS) return !args->block_mask.data;
-  const bool is_wanted = args->always_prepares || pays(gpu, args, (double)bands * kernel->columns);
-  if (!args->block_mask.data && (call->is_frugal || !is_wanted)) return true;
+  const bool is_possible = !call->is_frugal && most_words(args) <= MOST_WORDS;
+  if (!args->block_mask.data && !(is_possible && (args->always_prepares || pays(gpu, args, kernel)))) return;
 
   const far_geometry geometry = {.threads = FAR_ROW_KERNEL_THREADS};
   survey->variant = (far_variant){
       far_find_object(gpu->family, FAR_SOURCE_SURVEY, 0, args->dtype, FAR_MAX_HEAD_SIZE), (far_dtype)args->dtype,
       .entries = {[FAR_CELLS] = geometry, [FAR_REACHES] = geometry, [FAR_VISITS] = geometry}};
   kernel->problem = far_describe_problem(args, false);
-  if (!args->mask.data) return true;
+  if (!args->mask.data) return;
   kernel->cells = far_carve(&survey->workspace, bands * kernel->columns);
   if (may_hide_faint_cells(args)) {
     kernel->depths = far_carve(&survey->workspace, bands * (int64_t)sizeof(float));
     kernel->reaches = far_carve(&survey->workspace, (int64_t)sizeof(unsigned) * 2 * FAR_REACH_PARTS);
   }
-  add_stage(survey, plan, FAR_CELLS, bands, 1);
+  add_stage(survey, plan, FAR_CELLS, bands, INT64_C(16) * FAR_BAND * args->key_length);
   if (may_hide_faint_cells(args)) add_stage(survey, plan, FAR_REACHES, INT64_C(2) * FAR_REACH_PARTS, 1);
-  return true;
 }
 
 /* Tiles now differ in length. A section of several rounds keeps the longest from starting last, and the tiles that
@@ -123,5 +117,6 @@ void far_add_visits(far_survey *survey, far_plan *plan, const far_geometry *geom
   kernel->tile_rows = geometry->rows;
   kernel->step_keys = geometry->keys;
   kernel->is_dkdv = is_dkdv;
-  add_stage(survey, plan, FAR_VISITS, words, FAR_ROW_KERNEL_THREADS / FAR_WORD_STEPS);
+  add_stage(survey, plan, FAR_VISITS, far_divide_up(words, FAR_ROW_KERNEL_THREADS / FAR_WORD_STEPS),
+            INT64_C(1000) * FAR_ROW_KERNEL_THREADS);
 }

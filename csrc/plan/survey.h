@@ -12,8 +12,8 @@ typedef struct far_survey {
 } far_survey;
 
 /* Adds the stages that read attn_mask, where that pays. `args` is the forward problem, as the loops group its heads.
- * The survey's memory follows the first `taken` bytes of the workspace. Returns false if it is needed but too large. */
-bool far_begin_survey(far_survey *survey, far_plan *plan, const far_gpu_facts *gpu, const far_call *call,
+ * The survey's memory follows the first `taken` bytes of the workspace. */
+void far_begin_survey(far_survey *survey, far_plan *plan, const far_gpu_facts *gpu, const far_call *call,
                       const far_forward_args *args, size_t taken);
 
 /* Adds the stage that makes one loop's visits, and tells the loop, whose grid is planned already. */

@@ -28,8 +28,9 @@ def sparse_attn_func(
     """Approximate flash_attn_func(q, k, v), for inference on long sequences.
 
     Each head's similar tokens are grouped into blocks. A query attends exactly to the best `keep` share of the key
-    blocks, and to summaries of the others. The result repeats bit for bit. A call that would gain nothing, or whose
-    head sizes are not both 64 or both 128, runs exact attention; kernel_calls() shows which ran.
+    blocks, and to summaries of the others. The result repeats bit for bit. A call that would gain nothing, would
+    need more memory than q, k and v take, or whose head sizes are not both 64 or both 128, runs exact attention;
+    kernel_calls() shows which ran.
 
     Args:
         q: [batch, query_length, heads, head_size], fp16, bf16 or fp32.

@@ -118,7 +118,8 @@ constexpr bool kPairsLanes = false;
 template <class T>
 using Held = const T;
 
-// For memory that no kernel writes. At a uniform address this is a scalar load, whose wait spares a prefetch in flight.
+// For memory that no running kernel writes. At a uniform address this is a scalar load, whose wait spares a prefetch in
+// flight.
 template <class T>
 FAR_DEVICE T load_constant(const T *source) {
   return *(const FAR_CONSTANT T *)source;

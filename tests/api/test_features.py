@@ -82,7 +82,7 @@ def test_every_feature_is_tried():
 def test_every_planner_and_the_cpu_refuse_an_undeclared_feature(feature, tmp_path, monkeypatch):
     core = core_without(feature, tmp_path, monkeypatch)
     for target, which, *problem in itertools.product(TARGETS, range(3), (1, 400), (64, 256, 512), (0, 2), (0, 1)):
-        if feature == "sparse" and problem[1] != 64:  # That is an exact call.
+        if feature == "sparse" and problem[1] != 64:  # Such a call is exact.
             continue
         if (problem[1] > 256 and (which == passes.BACKWARD or feature == "paged")) or (which, feature) == (
             passes.APPEND,

@@ -207,3 +207,56 @@ def test_cutting_a_call_changes_no_bit(target, dtype, case):
     assert all(whole == 1 < counts[1][kernel] for kernel, whole in counts[0].items())
     assert c_api_cases.same_bits(*results)
     c_api_cases.check(results[1], case, dtype)
+
+
+# ---- Masks and sparse attention ----
+
+
+def planned(kernels, card, tokens, heads, key_heads=None, size=64, **options):
+    """Return the workspace's bytes, and each kernel's launches. Tensors have a shape, but no memory."""
+    hip = SimulatedHip()
+    q, k = (
+        torch.empty(1, tokens, count, size, dtype=torch.float16, device="meta") for count in (heads, key_heads or heads)
+    )
+    args = c_api.forward_args(q, k, k, q, None, **OPTIONS | {"address": lambda _: 2**40} | options)
+    needed, found = ctypes.c_size_t(), collections.defaultdict(list)
+    with hip.open_target(*CARDS[card][:2], kernels) as device, hip.launches(lambda _: 0) as launches:
+        c_api.call("far_forward_workspace", device.handle, ctypes.byref(args), ctypes.byref(needed))
+        args.workspace, args.workspace_bytes = 2**41, needed.value
+        device.launch("forward", args)
+    for each in launches:
+        found[re.search(r"_([a-z]+)_fp16", each.kernel)[1]].append(each)
+    return needed.value, found
+
+
+def booleans(*shape):
+    return torch.empty(shape, dtype=torch.bool, device="meta")
+
+
+@pytest.mark.parametrize(("window", "is_surveyed"), [(-1, True), (128, False)])
+def test_a_survey_reads_no_more_than_there_are_scores(hollow_kernels, window, is_surveyed):
+    bias = booleans(65536).half()
+    _, launches = planned(hollow_kernels, "RX 7900 XTX", 65536, 8, attn_mask=bias, window_size=(window, 0))
+    assert ("cells" in launches) == is_surveyed
+
+
+def test_a_block_mask_may_have_two_billion_blocks(hollow_kernels):
+    _, launches = planned(hollow_kernels, "RX 7900 XTX", 2**19, 32, block_mask=booleans(32, 2**13, 2**13))
+    assert sum(each.blocks for each in launches["blocks"]) == 32 * 2**13
+    with pytest.raises(c_api.FarError, match="the number of blocks, over the heads whose masks differ, is 2214592512"):
+        planned(hollow_kernels, "RX 7900 XTX", 2**19, 33, block_mask=booleans(33, 2**13, 2**13))
+
+
+@pytest.mark.parametrize(("tokens", "heads", "key_heads"), [(75600, 8, 8), (32760, 16, 2), (2**19, 4, 4)])
+def test_sparse_attention_takes_no_more_memory_than_its_inputs(hollow_kernels, tokens, heads, key_heads):
+    workspace, launches = planned(hollow_kernels, "RX 7900 XTX", tokens, heads, key_heads, keep=0.15)
+    assert "attend" in launches
+    assert workspace <= tokens * (heads + 2 * key_heads) * 64 * 2
+
+
+def test_a_small_gpu_routes_and_attends_in_short_launches(hollow_kernels):
+    tokens, flops_per_second = 2**20, CARDS["Radeon 740M"][4] * 1e12 / 4
+    _, launches = planned(hollow_kernels, "Radeon 740M", tokens, 2, keep=0.15)
+    for entry, flops in (("route", 2 * 4 * tokens), ("attend", 2 * 128 * tokens * 64)):  # Of one tile, at worst.
+        assert len(launches[entry]) > 1
+        assert max(each.blocks for each in launches[entry]) * flops / flops_per_second < 0.25

@@ -99,7 +99,9 @@ static far_hopper_kernel_args hopper_args_of(const far_stage *stage) {
 
 static void check_loop(const far_stage *stage) {
   if (stage->box_count == 0) {
-    check_tiles(stage->grid.blocks, &stage->geometry, stage->entry, &stage->args.problem);
+    far_forward_kernel_args problem = stage->args.problem;
+    if (stage->entry == FAR_ATTEND) problem.sequences.key_lengths = NULL; /* Earlier stages would write them. */
+    check_tiles(stage->grid.blocks, &stage->geometry, stage->entry, &problem);
     return;
   }
   const far_hopper_kernel_args args = hopper_args_of(stage);
