@@ -160,11 +160,6 @@ FAR_DEVICE void start_copy(char *destination, const char *source, bool present) 
           "r"(shared_address(destination)),
       "l"(source), "r"(static_cast<u32>(present)));
 }
-// The same for a chunk of which only the first `bytes` exist.
-FAR_DEVICE void start_partial_copy(char *destination, const char *source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)), "l"(source),
-               "r"(bytes));
-}
 FAR_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.

@@ -12,9 +12,6 @@ struct ChunkCopy {
   FAR_DEVICE static void start(char *destination, const char *source, bool present) {
     start_copy(destination, source, present);
   }
-  FAR_DEVICE static void start_some(char *destination, const char *source, int bytes) {
-    start_partial_copy(destination, source, bytes);
-  }
   FAR_DEVICE static void finish(char *, bool) { wait_for_copies(); }
   FAR_DEVICE static void forget() {}
 };

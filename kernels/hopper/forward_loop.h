@@ -113,7 +113,7 @@ class HopperLoop : Consumer<S> {
     if (S::Scalars::exist(args_)) {
       feed_.scalar_ring.await(key_stage_);
       for_each_element(scores_, [&](float &score, int, int column) {
-        score = score * args_.problem.score_scale + Base::scalar(key_stage_, 0, column);
+        score = scaled_score(score, args_.problem.score_scale) + Base::scalar(key_stage_, 0, column);
       });
       feed_.scalar_ring.release(key_stage_);
     }

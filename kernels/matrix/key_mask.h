@@ -41,10 +41,14 @@ class KeyMask {
   // Scales raw scores, and adds the mask.
   FAR_DEVICE void apply(WaveScores<S> &wave, KeyBlock block) const {
     if constexpr (kEnabled) {
-      if (!block.is_masked()) return wave.scale(score_scale_);
+      const bool fuses = block.is_masked() && mask_.kind == FAR_BOOL_MASK;  // See scaled_score().
+      if (!fuses) wave.scale(score_scale_);
+      if (!block.is_masked()) return;
+      const float factor = fuses ? score_scale_ : 1.0f;
       const char *biases = memory_ + Matrix::first_column() * sizeof(float);
       wave.for_each_score([&](float score, int, int, int column) {
-        return score * score_scale_ + load_as<Vector<float, 2>>(biases + column / 2 * 2 * sizeof(float))[column % 2];
+        const auto pair = load_as<Vector<float, 2>>(biases + column / 2 * 2 * sizeof(float));
+        return __builtin_fmaf(score, factor, pair[column % 2]);
       });
       finish_product(wave.scores);  // Or the biases stay in registers across the barrier.
     }

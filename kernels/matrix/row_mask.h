@@ -73,7 +73,6 @@ class StagedRowMask : LoadedRowMask<S> {
     }
   }
 
-  // The scale and the bias are one multiply-add, as for a key mask.
   FAR_DEVICE void apply(Wave &wave, KeyBlock block) const {
     if (!block.is_masked() || !args_.mask.data) {
       wave.scale(args_.score_scale);
@@ -88,7 +87,7 @@ class StagedRowMask : LoadedRowMask<S> {
   }
 
  private:
-  // Unless kIsWhole, a chunk may pass the end of its row.
+  // Unless kIsWhole, a chunk may pass the end of its row. What the rest of it holds is masked as an edge.
   template <class Element, bool kIsWhole>
   FAR_DEVICE void copy(int key) const {
     constexpr int kWidth = sizeof(Element), kStepBytes = S::kKeys * kWidth;
@@ -99,8 +98,10 @@ class StagedRowMask : LoadedRowMask<S> {
       Wave::for_each_row([&](int q, int r) {
         const int offset = own + further - misalignment(rows[q][r]);
         const int left = kIsWhole ? kChunkBytes : (args_.key_length - key) * kWidth - offset;
-        M::ChunkCopy::start_some(staged_row(q, r) + own + further, rows[q][r] + (key * kWidth + offset),
-                                 clamped(left, 0, kChunkBytes));
+        char *const destination = staged_row(q, r) + own + further;
+        const char *const source = rows[q][r] + (key * kWidth + offset);
+        if (kIsWhole || left >= kChunkBytes) return M::ChunkCopy::start(destination, source, true);
+        FAR_KEEP_LOOP for (int byte = 0; byte < left; byte++) destination[byte] = source[byte];
       });
     };
     FAR_UNROLL for (int pass = 0; pass < kStepBytes / kPassBytes; pass++) copy_pass(pass * kPassBytes);
@@ -117,7 +118,9 @@ class StagedRowMask : LoadedRowMask<S> {
     });
     wave.for_each_score([&](float score, int q, int r, int column) {
       const u32 bits = load_as<Element>(rows[q][r] + column * sizeof(Element));
-      return __builtin_fmaf(score, args_.score_scale, mask_bias<S::kDtype, Element>(bits));
+      const float bias = mask_bias<S::kDtype, Element>(bits);
+      return kIsSame<Element, BoolMask> ? __builtin_fmaf(score, args_.score_scale, bias)
+                                        : scaled_score(score, args_.score_scale) + bias;
     });
   }
 
@@ -128,7 +131,7 @@ class StagedRowMask : LoadedRowMask<S> {
         const auto pairs = Tile::query_operand(tile() + Tile::offset(S::first_row(), 0), q, k);
         FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
           const float bias = chunk_element<S::kDtype>(pairs, e);
-          wave.scores[q][k][e] = __builtin_fmaf(wave.scores[q][k][e], args_.score_scale, bias);
+          wave.scores[q][k][e] = scaled_score(wave.scores[q][k][e], args_.score_scale) + bias;
         }
       }
     }

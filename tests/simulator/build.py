@@ -152,7 +152,7 @@ class Host:
             flags.append("-fstrict-flex-arrays=3")
             flags += [word for hook in _CLANG_HOOKS for word in ("-mllvm", f"-asan-{hook}")]
         else:
-            flags.append("-fsanitize=bounds-strict")
+            flags += ["-fsanitize=bounds-strict", "-march=native"]  # Or a count of bits would call libgcc.
         return [*flags, "-include", HERE / "on_host.h", "-x", "c++", "-c", source]
 
 

@@ -249,6 +249,7 @@ def _surveyed():
     yield case("window", 200, 450, ("lowest_tiles", "qk"), window_size=(150, 7))
     yield case("every-option", 140, 333, ("faint_tiles", "qk"), softcap=4.0, alibi="shared", causal=True)
     yield case("huge-scores", 140, 333, ("faint_tiles", "qk"), data="huge_scores")
+    yield case("keys-huge-scores", 140, 333, ("faint_tiles", "k"), data="huge_scores")
     yield case("split", 40, 2300, ("bool_tiles", "k"))
     yield case("pairs", 70, 333, ("bool_tiles", "qk"), 256)
     yield case("wide", 70, 450, ("lowest_tiles", "qk"), 264)
