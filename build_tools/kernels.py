@@ -72,6 +72,7 @@ def definitions(target: str, source: str, dtype: str, head_size: int) -> list[st
     family, built = manifest.FAMILIES[family_of(target) or ""], manifest.SOURCES[source]
     values = [f"FAMILY_HEADER={family.header}", f"DTYPE={dtype}", f"HEAD_SIZE={head_size}"]
     values += [f"TILING={built.tiling}"] if built.tiling else []
+    values += [f"INT8_HEADER={family.int8_header}"] if source == "int8" else []
     values += [f"WITH_{entry.name.upper()}" for entry in built.entries_at(head_size)]
     return [f"-DFAR_{value}" for value in values]
 

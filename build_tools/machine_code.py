@@ -10,11 +10,12 @@ from build_tools.resources import amd_kernel_metadata
 from build_tools.targets import family_of
 
 MATRIX_CYCLES = {"rdna3": 32, "rdna4": 16, "cdna": 16}  # From AMD's matrix instruction calculator.
+INT8_MATRIX_CYCLES = {"rdna3": 32, "rdna4": 8}
 
 # The first pattern that matches names an instruction's kind. A dual-issue pair is one instruction.
 _KINDS = {
     "matrix": "v_wmma_|v_mfma_",
-    "dot": "v_dot2",
+    "dot": "v_dot[24]",
     "valu": "v_",
     "lds": "ds_",
     "global": "global_|buffer_|flat_",
@@ -49,7 +50,8 @@ class Kernel:
     @property
     def share(self) -> float:
         """The products' cycles over those plus the other vector ALU instructions; the two never overlap on RDNA."""
-        cycles = self.hot_loop["matrix"] * MATRIX_CYCLES.get(family_of(self.target) or "", 0) + self.hot_loop["dot"]
+        table = INT8_MATRIX_CYCLES if self.name.startswith("int8") else MATRIX_CYCLES
+        cycles = self.hot_loop["matrix"] * table.get(family_of(self.target) or "", 0) + self.hot_loop["dot"]
         return cycles and cycles / (cycles + self.hot_loop["valu"])
 
 

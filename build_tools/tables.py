@@ -19,6 +19,7 @@ def _declarations() -> Iterator[str]:
     sources = manifest.SOURCES.values()
     yield from (f"#define FAR_{name} {getattr(manifest, name)}" for name in _LIMITS)
     yield f"#define FAR_SPARSE_HEAD_SIZES {', '.join(map(str, manifest.SPARSE_HEAD_SIZES))}"
+    yield f"#define FAR_MAX_INT8_HEAD_SIZE {max(manifest.INT8_HEAD_SIZES)}"
     yield f"#define FAR_MAX_EXTENT INT64_C({manifest.MAX_EXTENT})"
     yield from (f"#define FAR_NEEDS_{name.upper()} {manifest.features(name)}U" for name in manifest.FEATURES)
     yield "#define FAR_FEATURE_NAMES " + ", ".join(f'"{name}"' for name in manifest.FEATURES)

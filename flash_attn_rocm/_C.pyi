@@ -24,7 +24,8 @@ def forward(q: Any, k: Any, v: Any, options: Options, choose: Chooser, flags: in
         sizes  (batch, heads, key heads, queries, keys, the keys that k has room for)
         mask   (its number of axes, and its strides along the heads, queries and keys: 0 where it is broadcast)
 
-    That returns (tiling, stream, threads, whether the call is uncounted, the output's order or -1), or raises.
+    That returns (tiling, stream, threads, whether the call is uncounted, the output's order or -1), or raises. A sixth
+    element settles a call that asks for 8 bits if they are faster, and is a value of Options.int8.
     """
 
 def backward(

@@ -20,6 +20,7 @@ __all__ = [  # noqa: F405
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "int8_attn_func",
     "is_available",
     "kernel_calls",
     "patch_diffusers",

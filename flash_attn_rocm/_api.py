@@ -12,6 +12,7 @@ from flash_attn_rocm._functions.attention import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from flash_attn_rocm._functions.int8 import int8_attn_func
 from flash_attn_rocm._functions.kvcache import flash_attn_with_kvcache
 from flash_attn_rocm._functions.sparse import sparse_attn_func
 from flash_attn_rocm._passes.availability import is_available
@@ -32,6 +33,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "int8_attn_func",
     "is_available",
     "kernel_calls",
     "patch_diffusers",

@@ -19,6 +19,7 @@ PAGE_SIZE_STEP = 16
 GPU_HEAD_SIZE_STEP = 8
 MASK_BLOCK = 64  # The queries, and the keys, of one element of a block mask.
 SPARSE_HEAD_SIZES = (64, 128)
+INT8_HEAD_SIZES = (64, 128)  # Padded.
 
 # ---- Features ----
 
@@ -40,6 +41,7 @@ FEATURES = {
     "paged": ("block_table",),
     "splits": ("splits",),  # The caller says how many.
     "sinks": ("sinks",),
+    "int8": ("int8",),
     "long_strides": (),  # Offsets within one step of keys pass 32 bits.
 }
 
@@ -58,12 +60,13 @@ _KEY_MASK = _PLAIN | features("any_scale key_mask")
 _GENERAL = _KEY_MASK | features("row_mask softcap alibi dropout long_strides")
 _PAGED = _GENERAL | features("paged")
 _BLOCK_MASK = features("block_mask")
+_INT8 = features("int8 causal any_scale key_mask row_mask")
 _SPARSE = features("sparse key_mask")
 _CACHES = features("cache paged")
 
 # What is not a GPU kernel.
 PATHS = {
-    "cpu_forward": _PAGED | _BLOCK_MASK | _SPARSE,
+    "cpu_forward": _PAGED | _BLOCK_MASK | _SPARSE | _INT8,
     "cpu_backward": _GENERAL & ~_CACHES | _BLOCK_MASK,
     "cpu_append": _PAGED,
     "tuned": features("causal any_scale key_mask row_mask cache sinks"),  # They leave a call in its timed class.
@@ -147,9 +150,11 @@ _BACKWARD = Source(
     _MATRIX_SIZES,
     (Entry("queries_plain", _PLAIN & ~_CACHES), Entry("keys_plain", _PLAIN & ~_CACHES), *_GRADIENTS),
 )
-_SPARSE_STAGES = tuple(
-    Entry(name, _SPARSE, features("sparse"))
-    for name in ("begin", "landmarks", "project", "large_split", "split", "small_split", "gather", "route", "attend")
+_ORDERING = ("begin", "landmarks", "project", "large_split", "split", "small_split", "route")
+_SPARSE_STAGES = (
+    *(Entry(name, _SPARSE | features("int8"), features("sparse")) for name in _ORDERING),
+    *(Entry(name, _SPARSE, features("sparse")) for name in ("gather", "attend")),
+    Entry("summarise", _SPARSE | features("int8"), features("sparse int8")),  # Gathers nothing: the quantiser does.
 )
 _MATRIX = (
     *(_FORWARD, _WIDE, _BACKWARD, Source("sparse", "matrix/sparse.hip", SPARSE_HEAD_SIZES, _SPARSE_STAGES)),
@@ -165,7 +170,18 @@ _SURVEY = Source(
     "survey",
     "prepare/survey.hip",
     (MAX_HEAD_SIZE,),
-    tuple(Entry(name, _GENERAL | _BLOCK_MASK) for name in ("cells", "reaches", "visits")),
+    tuple(Entry(name, _GENERAL | _BLOCK_MASK | _INT8) for name in ("cells", "reaches", "visits")),
+)
+_BYTES = Source(
+    "int8",
+    "int8/int8.hip",
+    INT8_HEAD_SIZES,
+    (
+        *(Entry(name, _INT8 | _SPARSE, features("int8")) for name in ("centres", "quantise")),
+        Entry("plain", _INT8 & ~features("row_mask"), features("int8")),
+        Entry("masked", _INT8, features("int8 row_mask")),
+        Entry("attend", _SPARSE | features("int8"), features("sparse int8")),
+    ),
 )
 
 # Hopper's own loops are frozen, so they name their features one by one and decline every new one.
@@ -211,6 +227,7 @@ class Family(NamedTuple):
     unit: str  # What its 16-bit kernels run on.
     header: str  # In kernels/.
     builds: dict[Source, tuple[str, ...]]  # The dtypes of each.
+    int8_header: str = ""  # Where it builds the 8-bit kernels.
     has_own_loops: bool = False
 
 
@@ -225,23 +242,28 @@ _WITH_MATRIX_UNIT = {
 }
 
 
-def _amd(name: str, numbers: str, unit: str = "vector") -> Family:
-    builds = _WITHOUT_MATRIX_UNIT if unit == "vector" else _WITH_MATRIX_UNIT
-    return Family(name, tuple(f"gfx{number}" for number in numbers.split()), unit, f"arch/{name}.h", builds)
+_WITH_BYTES = {_BYTES: DTYPES}
+
+
+def _amd(name: str, numbers: str, unit: str = "vector", has_int8: bool = False) -> Family:
+    builds = (_WITHOUT_MATRIX_UNIT if unit == "vector" else _WITH_MATRIX_UNIT) | (_WITH_BYTES if has_int8 else {})
+    targets = tuple(f"gfx{number}" for number in numbers.split())
+    return Family(name, targets, unit, f"arch/{name}.h", builds, f"arch/{name}_int8.h" if has_int8 else "")
 
 
 AMD_FAMILIES = (
     _amd("rdna1", "1010 1011 1012 1013"),
-    _amd("rdna2", "1030 1031 1032 1033 1034 1035 1036"),
-    _amd("rdna3", "1100 1101 1102 1103 1150 1151 1152 1153", "WMMA"),
-    _amd("rdna4", "1200 1201", "WMMA"),
+    _amd("rdna2", "1030 1031 1032 1033 1034 1035 1036", has_int8=True),
+    _amd("rdna3", "1100 1101 1102 1103 1150 1151 1152 1153", "WMMA", has_int8=True),
+    _amd("rdna4", "1200 1201", "WMMA", has_int8=True),
     _amd("gcn", "900 906 908 90c"),
     _amd("cdna", "90a 942 950", "MFMA"),
 )
-_WITH_HOPPER = _WITH_MATRIX_UNIT | dict.fromkeys(_HOPPER, HALF_DTYPES)
+_ON_NVIDIA = _WITH_MATRIX_UNIT | _WITH_BYTES
+_ON_HOPPER = _ON_NVIDIA | dict.fromkeys(_HOPPER, HALF_DTYPES)
 NVIDIA_FAMILIES = (
-    Family("nvidia", ("sm_8", "sm_1"), "tensor-core", "arch/nvidia.h", _WITH_MATRIX_UNIT),
-    Family("hopper", ("sm_90",), "tensor-core", "hopper/family.h", _WITH_HOPPER, has_own_loops=True),
+    Family("nvidia", ("sm_8", "sm_1"), "tensor-core", "arch/nvidia.h", _ON_NVIDIA, "arch/nvidia_int8.h"),
+    Family("hopper", ("sm_90",), "tensor-core", "hopper/family.h", _ON_HOPPER, "arch/nvidia_int8.h", True),
 )
 FAMILIES = {family.name: family for family in (*AMD_FAMILIES, *NVIDIA_FAMILIES)}
 SOURCES = {source.name: source for family in FAMILIES.values() for source in family.builds}

@@ -34,7 +34,7 @@ static far_status read_backward(const far_device *device, const far_backward_arg
   FAR_TRY(check_device(device, error));
   FAR_TRY(far_read_struct(ours, sizeof *ours, theirs, FAR_SIZE_THROUGH(far_backward_args, splits), "args", error));
   FAR_TRY(far_read_problem(forward, ours->forward, device->gpu != NULL, error));
-  FAR_TRY(far_refuse_sparse(ours->forward, "gradients", error));
+  FAR_TRY(far_refuse_approximations(ours->forward, "gradients", error));
   ours->forward = forward;
   FAR_TRY(far_check_range("for gradients, splits", ours->splits, 0, INT64_MAX, error));
   return far_validate_backward_sizes(forward, error);
@@ -64,7 +64,7 @@ far_status far_append(far_device *device, const far_append_args *args, far_error
   FAR_TRY(check_device(device, error));
   FAR_TRY(far_read_struct(&problem, sizeof problem, args, FAR_SIZE_THROUGH(far_append_args, rotated_q), "args", error));
   FAR_TRY(far_read_problem(&forward, problem.forward, false, error));
-  FAR_TRY(far_refuse_sparse(problem.forward, "KV cache", error));
+  FAR_TRY(far_refuse_approximations(problem.forward, "KV cache", error));
   problem.forward = &forward;
   FAR_TRY(far_validate_append(&problem, error));
   return far_run(device, &(far_call){FAR_APPEND_PASS, &forward, .append = &problem}, NULL, error);

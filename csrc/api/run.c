@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "cpu/cpu.h"
+#include "plan/int8.h"
 #include "plan/sparse.h"
 #include "runtime/launch.h"
 
@@ -28,18 +29,27 @@ static far_status run_on_cpu(const far_call *call, far_error *error) {
   return FAR_OK;
 }
 
-/* The call itself, or where sparse attention would not pay on this device, an exact one that points to `room`. */
+static bool sparse_pays(const far_device *device, const far_forward_args *args) {
+  return device->gpu ? far_sparse_pays_on(&device->facts, args) : far_sparse_pays(args, far_cpu_grouping_cost(args));
+}
+
+static bool runs_int8(const far_device *device, const far_forward_args *args) {
+  if (device->gpu && !far_has_int8(device->facts.family)) return false;
+  if (args->int8 == FAR_INT8_ALWAYS || args->always_prepares) return true;
+  return device->gpu ? far_int8_pays_on(&device->facts, args) : far_cpu_int8_pays(args);
+}
+
+/* The call, without the approximations that would not pay on this device. It may then point to `room`. */
 static far_call as_it_pays(const far_device *device, const far_call *call, far_forward_args *room) {
-  const far_forward_args *args = call->forward;
-  if (args->keep == 0) return *call;
-  if (device->gpu ? far_sparse_pays_on(&device->facts, args) : far_sparse_pays(args, far_cpu_grouping_cost(args))) {
-    return *call;
-  }
-  *room = *args;
-  room->keep = 0;
-  far_call exact = *call;
-  exact.forward = room;
-  return exact;
+  if (call->forward->keep == 0 && call->forward->int8 == FAR_NO_INT8) return *call;
+  *room = *call->forward;
+  room->int8 = FAR_NO_INT8;
+  if (room->keep != 0 && !sparse_pays(device, room)) room->keep = 0;
+  room->int8 = call->forward->int8;
+  if (room->int8 != FAR_NO_INT8 && !runs_int8(device, room)) room->int8 = FAR_NO_INT8;
+  far_call paying = *call;
+  paying.forward = room;
+  return paying;
 }
 
 far_status far_run(far_device *device, const far_call *asked, size_t *needed_bytes, far_error *error) {

@@ -112,16 +112,25 @@ static far_status check_options(const far_forward_args *args, far_error *error) 
   return far_check_range("threads", args->threads, 0, INT16_MAX, error);
 }
 
-static far_status check_sparse(const far_forward_args *args, far_error *error) {
+static far_status check_approximations(const far_forward_args *args, far_error *error) {
   if (!(args->keep >= 0 && args->keep <= 1)) return INVALID("keep is %g; it must be from 0 to 1", (double)args->keep);
-  if (args->keep == 0) return FAR_OK;
+  FAR_TRY(far_check_range("int8", args->int8, FAR_NO_INT8, FAR_INT8_ALWAYS, error));
+  if (args->keep == 0 && args->int8 == FAR_NO_INT8) return FAR_OK;
   const far_mask *mask = &args->mask;
-  if (mask->data && (mask->dtype != FAR_BOOL || mask->head_stride != 0 || mask->query_stride != 0)) {
+  if (args->keep != 0 && mask->data && (mask->dtype != FAR_BOOL || mask->head_stride != 0 || mask->query_stride != 0)) {
     return INVALID("with keep, a mask must be boolean, and the same for all heads and queries");
   }
-  const far_features others = far_needs(args) & ~(FAR_NEEDS_SPARSE | FAR_NEEDS_KEY_MASK | FAR_NEEDS_ANY_SCALE);
-  if (others) return far_refuse_features("any device", FAR_FORWARD_PASS, others | FAR_NEEDS_SPARSE, error);
-  return args->lse_remainder || args->out_remainder ? INVALID("keep is above 0, so there are no remainders") : FAR_OK;
+  const far_features needs = far_needs(args), asked = needs & (FAR_NEEDS_SPARSE | FAR_NEEDS_INT8);
+  const far_features dense = args->keep != 0 ? 0 : FAR_NEEDS_CAUSAL | FAR_NEEDS_ROW_MASK;
+  const far_features others = needs & ~(asked | dense | FAR_NEEDS_KEY_MASK | FAR_NEEDS_ANY_SCALE);
+  if (others) return far_refuse_features("any device", FAR_FORWARD_PASS, others | asked, error);
+  return args->lse_remainder || args->out_remainder ? INVALID("with keep or int8, there are no remainders") : FAR_OK;
+}
+
+/* Kernels count the steps of all heads in 32 bits. */
+static bool can_be_int8(const far_forward_args *args) {
+  return far_larger_head_size(args) <= FAR_MAX_INT8_HEAD_SIZE && args->key_length > 0 &&
+         args->batch * args->query_heads * args->key_length <= 64 * FAR_MAX_EXTENT;
 }
 
 /* Kernels count the words of far_kernel_visits in 32 bits. Those are fewer than these blocks. */
@@ -178,8 +187,9 @@ far_status far_read_problem(far_forward_args *args, const far_forward_args *thei
   if (args->softcap > 0 && args->softcap < FLT_MIN) args->softcap = FLT_MIN; /* Kernels take its reciprocal. */
   if (args->threads == 0) args->threads = 1;
   FAR_TRY(check_block_count(args, error));
-  FAR_TRY(check_sparse(args, error));
+  FAR_TRY(check_approximations(args, error));
   if (args->keep != 0 && !far_can_be_sparse(args)) args->keep = 0;
+  if (args->int8 != FAR_NO_INT8 && !can_be_int8(args)) args->int8 = FAR_NO_INT8;
   return FAR_OK;
 }
 
@@ -193,7 +203,10 @@ far_status far_validate_backward_sizes(const far_forward_args *args, far_error *
   return far_check_range("for gradients, the rows of k", far_rows(far_key_extents(args)), 0, 2 * FAR_MAX_EXTENT, error);
 }
 
-far_status far_refuse_sparse(const far_forward_args *theirs, const char *lacking, far_error *error) {
-  const bool is_sparse = theirs->struct_size >= FAR_SIZE_THROUGH(far_forward_args, keep) && theirs->keep != 0;
-  return is_sparse ? INVALID("keep is %g; sparse attention has no %s", (double)theirs->keep, lacking) : FAR_OK;
+far_status far_refuse_approximations(const far_forward_args *theirs, const char *lacking, far_error *error) {
+  if (theirs->struct_size >= FAR_SIZE_THROUGH(far_forward_args, keep) && theirs->keep != 0) {
+    return INVALID("keep is %g; sparse attention has no %s", (double)theirs->keep, lacking);
+  }
+  const bool is_int8 = theirs->struct_size >= FAR_SIZE_THROUGH(far_forward_args, int8) && theirs->int8 != FAR_NO_INT8;
+  return is_int8 ? INVALID("int8 is %lld; 8-bit attention has no %s", (long long)theirs->int8, lacking) : FAR_OK;
 }

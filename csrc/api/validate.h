@@ -20,7 +20,7 @@ far_status far_validate_backward_sizes(const far_forward_args *args, far_error *
 
 /* For the other passes, on a caller's problem that far_read_problem() has accepted: in it, `keep` is as it was given.
  */
-far_status far_refuse_sparse(const far_forward_args *theirs, const char *lacking, far_error *error);
+far_status far_refuse_approximations(const far_forward_args *theirs, const char *lacking, far_error *error);
 
 /* These check the pointers and strides of a call on a normalised problem, and normalise its own strides likewise. */
 far_status far_validate_forward(const far_forward_args *args, bool in_chunks, far_error *error);

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-_Static_assert(sizeof(far_forward_args) == FAR_SIZE_THROUGH(far_forward_args, always_prepares),
+_Static_assert(sizeof(far_forward_args) == FAR_SIZE_THROUGH(far_forward_args, int8),
                "a new field needs a feature below, or every kernel would ignore it");
 
 static far_features when(bool condition, far_features features) { return condition ? features : 0; }
@@ -24,7 +24,7 @@ far_features far_needs(const far_forward_args *args) {
          when(args->key_starts || args->key_lengths || args->key_batches, FAR_NEEDS_CACHE) |
          when(args->block_table, FAR_NEEDS_PAGED) | when(args->splits != 0, FAR_NEEDS_SPLITS) |
          when(args->sinks, FAR_NEEDS_SINKS) | when(args->block_mask.data, FAR_NEEDS_BLOCK_MASK) |
-         when(args->keep != 0, FAR_NEEDS_SPARSE);
+         when(args->keep != 0, FAR_NEEDS_SPARSE) | when(args->int8 != FAR_NO_INT8, FAR_NEEDS_INT8);
 }
 
 far_status far_refuse_features(const char *target, far_pass pass, far_features needs, far_error *error) {

@@ -186,17 +186,24 @@ typedef struct far_forward_args {
   const uint8_t *protected_queries; /* NULL, or [query_length]: non-zero for a query that attends to all keys. */
   const uint8_t *protected_keys;    /* NULL, or [key_length]: non-zero for a key to which all queries attend. */
 
-  /* Non-zero surveys a mask, and groups tokens for `keep`, even in a call too small to gain. That is for checks. */
+  /* Non-zero surveys a mask, and honours `keep` and `int8`, even in a call too small to gain. That is for checks. */
   int64_t always_prepares;
+
+  /* A far_int8. Unless it is 0, both products may be taken in 8 bits, an approximation. That has no gradients, and no
+   * other options than `causal`, `mask` and `keep`. Above head size 128, or without such kernels, the call stays exact.
+   */
+  int64_t int8;
 } far_forward_args;
+
+typedef enum far_int8 { FAR_NO_INT8, FAR_INT8_IF_FASTER, FAR_INT8_ALWAYS } far_int8;
 
 enum { FAR_SHARED_LOOP = -1, FAR_TILINGS = 3 };
 
 #define FAR_FORWARD_ARGS_INIT {.struct_size = sizeof(far_forward_args), .window_left = -1, .window_right = -1}
 
 /* The workspace that far_forward needs. It depends on the sizes, the dtype, the window, `splits`, `tiling` and on
- * whether query_offsets and block_table are NULL; and with a block_mask or `keep`, on all options. A mask may add to
- * it, but runs without that too, and then skips no tiles. */
+ * whether query_offsets and block_table are NULL; and with a block_mask, `keep` or `int8`, on all options. A mask may
+ * add to it, but runs without that too, and then skips no tiles. */
 FAR_API far_status far_forward_workspace(const far_device *device, const far_forward_args *args, size_t *bytes,
                                          far_error *error);
 

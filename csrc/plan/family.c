@@ -8,7 +8,7 @@
 #include "tiles/rdna4.h"
 
 /* The AMD figures are estimates. On RDNA a multiprocessor is a workgroup processor, whose 128 KiB of LDS hold two to
- * three large workgroups, or six for decode. */
+ * three large workgroups, or six for decode. The gains of 8 bits are a tenth less than the hot loops' cycles say. */
 #define RDNA \
   .platform = FAR_HIP, .wave_size = 32, .occupying_waves = 16, .occupying_decode_waves = 12, .cache_bytes = 8 << 20
 #define GCN \
@@ -19,11 +19,20 @@
 #define CDNA GCN, TILES(cdna), .builds = FAR_CDNA_BUILDS, .matrix_gflops = 400, .vector_gflops = 50
 
 const far_family far_rdna1_family = {RDNA, .builds = FAR_RDNA1_BUILDS, .vector_gflops = 80};
-const far_family far_rdna2_family = {RDNA, .builds = FAR_RDNA2_BUILDS, .has_dot_products = true, .vector_gflops = 100};
-const far_family far_rdna3_family = {RDNA, TILES(rdna3), .builds = FAR_RDNA3_BUILDS, .matrix_gflops = 430,
-                                     .vector_gflops = 160};
-const far_family far_rdna4_family = {RDNA, TILES(rdna4), .builds = FAR_RDNA4_BUILDS, .matrix_gflops = 1250,
-                                     .vector_gflops = 180};
+const far_family far_rdna2_family = {RDNA, .builds = FAR_RDNA2_BUILDS, .has_dot_products = true, .vector_gflops = 100,
+                                     .int8_percent = {140, 160}};
+const far_family far_rdna3_family = {RDNA,
+                                     TILES(rdna3),
+                                     .builds = FAR_RDNA3_BUILDS,
+                                     .matrix_gflops = 430,
+                                     .vector_gflops = 160,
+                                     .int8_percent = {100, 100}};
+const far_family far_rdna4_family = {RDNA,
+                                     TILES(rdna4),
+                                     .builds = FAR_RDNA4_BUILDS,
+                                     .matrix_gflops = 1250,
+                                     .vector_gflops = 180,
+                                     .int8_percent = {130, 145}};
 const far_family far_gcn_family = {GCN, .builds = FAR_GCN_BUILDS, .vector_gflops = 45};
 const far_family far_cdna_family = {CDNA};
 static const far_family gfx90a = {CDNA, .flushes_subnormals = true};

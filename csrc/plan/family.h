@@ -34,16 +34,17 @@ typedef struct far_family {
 
   /* What one multiprocessor sustains at the least: about a quarter of its peak, which allows for a throttled clock. */
   int matrix_gflops, vector_gflops;
+  int int8_percent[2]; /* The 8-bit loop's speed over the fp16 one's, at each of its head sizes. */
 } far_family;
 
 #define FAR_DECLARE_FAMILY(name) extern const far_family far_##name##_family;
 FAR_FAMILIES(FAR_DECLARE_FAMILY)
 
-/* What NVIDIA's families have in common. Occupancy and cache share were measured on sm_90. */
+/* What NVIDIA's families have in common. Occupancy, cache share and the gain of 8 bits were measured on sm_90. */
 #define FAR_NVIDIA_FACTS                                                                                     \
   .platform = FAR_CUDA, .wave_size = 32, .tiles = far_nvidia_tiles, .sparse_tiles = far_nvidia_sparse_tiles, \
   .alternatives = &far_nvidia_alternatives, .occupying_waves = 8, .occupying_decode_waves = 3,               \
-  .decode_bytes = 48 * 1024, .paged_decoders = 4, .cache_bytes = 16 << 20
+  .decode_bytes = 48 * 1024, .paged_decoders = 4, .cache_bytes = 16 << 20, .int8_percent = {120, 135}
 
 /* NULL if no kernel serves the target. */
 const far_family *far_family_of(const char *target);

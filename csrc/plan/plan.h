@@ -6,7 +6,7 @@
 
 #include "plan/grid.h"
 
-enum { FAR_MOST_STAGES = 24, FAR_MOST_TENSOR_MAPS = 6, FAR_LARGEST_ARGUMENT = 1536 };
+enum { FAR_MOST_STAGES = 26, FAR_MOST_TENSOR_MAPS = 6, FAR_LARGEST_ARGUMENT = 1536 };
 
 /* One kernel's part of a call. Each stage may come from another code object. */
 typedef struct far_stage {
@@ -47,9 +47,10 @@ typedef struct far_planner {
   size_t (*most_workspace)(const far_gpu_facts *gpu, const far_call *call);
 } far_planner;
 
-extern const far_planner far_sparse_planner, far_forward_planner, far_backward_planner, far_append_planner;
+extern const far_planner far_sparse_planner, far_int8_planner, far_forward_planner, far_backward_planner,
+    far_append_planner;
 
-/* Asks the family's own planners, and then those four. The first plan wins whose stages all declare what the call
+/* Asks the family's own planners, and then those five. The first plan wins whose stages all declare what the call
  * needs. Returns false if there is none. */
 bool far_plan_call(const far_gpu_facts *gpu, const far_call *call, far_plan *plan);
 size_t far_most_workspace(const far_gpu_facts *gpu, const far_call *call);

@@ -2,8 +2,8 @@
 
 #include "plan/plan.h"
 
-static const far_planner *const shared_planners[] = {&far_sparse_planner, &far_forward_planner, &far_backward_planner,
-                                                     &far_append_planner};
+static const far_planner *const shared_planners[] = {&far_sparse_planner, &far_int8_planner, &far_forward_planner,
+                                                     &far_backward_planner, &far_append_planner};
 
 /* NULL past the last. */
 static const far_planner *planner_at(const far_family *family, size_t index) {
@@ -35,9 +35,10 @@ bool far_plan_call(const far_gpu_facts *gpu, const far_call *call, far_plan *pla
 
 size_t far_most_workspace(const far_gpu_facts *gpu, const far_call *call) {
   far_plan own;
-  const bool prepares = call->forward->mask.data || call->forward->block_mask.data || call->forward->keep != 0;
+  const bool approximates = call->forward->keep != 0 || call->forward->int8 != FAR_NO_INT8;
+  const bool prepares = call->forward->mask.data || call->forward->block_mask.data || approximates;
   size_t most = prepares && far_plan_call(gpu, call, &own) ? own.workspace_bytes : 0;
-  if (call->forward->keep != 0) return most;
+  if (approximates) return most;
   const far_planner *planner = NULL;
   for (size_t index = 0; (planner = planner_at(gpu->family, index)); index++) {
     const size_t bytes =

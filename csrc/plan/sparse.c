@@ -2,13 +2,14 @@
 #include "plan/sparse.h"
 
 #include "base/sparse.h"
+#include "plan/int8.h"
 #include "plan/kernel_args.h"
 #include "plan/variants.h"
 
 static int64_t all_heads(const far_forward_args *args) { return args->batch * args->key_heads; }
 static int64_t row_bytes(const far_forward_args *args) { return args->head_size * far_dtype_bytes(args->dtype); }
 
-/* Summaries, and then keys. */
+/* Summaries, and then keys, unless those become bytes. */
 static far_tensor carve_ordered(far_workspace *workspace, const far_forward_args *args, int64_t keys) {
   const int64_t head_stride = keys * args->head_size;
   return (far_tensor){far_carve(workspace, all_heads(args) * keys * row_bytes(args)), args->key_heads * head_stride,
@@ -26,8 +27,10 @@ static far_sparse_side carve_side(far_workspace *workspace, const far_forward_ar
   return side;
 }
 
-/* Fills what all stages are told, and the loop's problem. Returns the bytes of workspace. */
-static size_t lay_out(const far_forward_args *args, far_sparse_kernel_args *kernel, far_forward_args *ordered) {
+/* Fills what all stages are told, and the loop's problem. Returns the bytes of workspace, of which the loop may not
+ * use the first `kept`. */
+static size_t lay_out(const far_forward_args *args, far_sparse_kernel_args *kernel, far_forward_args *ordered,
+                      size_t *kept) {
   far_workspace workspace = {args->workspace, args->workspace_bytes, 0};
   const int64_t heads = all_heads(args), rows = args->query_length * far_group(args);
   const int64_t tiles = far_divide_up(rows, FAR_SPARSE_ROWS), blocks = far_divide_up(args->key_length, FAR_SPARSE_KEYS);
@@ -55,12 +58,14 @@ static size_t lay_out(const far_forward_args *args, far_sparse_kernel_args *kern
                           (int)(args->key_heads * tiles), (int)tiles, (int)tile_words};
   *ordered = *args;
   ordered->key_length = kernel->problem.order.summary_keys + args->key_length;
-  ordered->k = carve_ordered(&workspace, args, ordered->key_length);
-  ordered->v = carve_ordered(&workspace, args, ordered->key_length);
+  const int64_t gathered = args->int8 != FAR_NO_INT8 ? kernel->problem.order.summary_keys : ordered->key_length;
+  ordered->k = carve_ordered(&workspace, args, gathered);
+  ordered->v = carve_ordered(&workspace, args, gathered);
   ordered->mask = (far_mask){0};
   ordered->key_lengths = kernel->key_lengths;
   kernel->ordered_k = far_describe_tensor(&ordered->k, args->dtype);
   kernel->ordered_v = far_describe_tensor(&ordered->v, args->dtype);
+  *kept = workspace.used;
   return FAR_LARGER(workspace.used, features.used);
 }
 
@@ -73,7 +78,8 @@ bool far_sparse_pays_on(const far_gpu_facts *gpu, const far_forward_args *args) 
   far_sparse_kernel_args kernel;
   far_forward_args ordered;
   const int64_t rows = far_rows(far_query_extents(args)) + 2 * far_rows(far_key_extents(args));
-  return lay_out(args, &kernel, &ordered) <= (size_t)(rows * row_bytes(args));
+  size_t kept = 0;
+  return lay_out(args, &kernel, &ordered, &kept) <= (size_t)(rows * row_bytes(args));
 }
 
 typedef struct stages {
@@ -139,9 +145,39 @@ static void add_ordering(stages *all, const far_forward_args *args) {
   add_stage(all, FAR_PROJECT, far_divide_up(kernel->sides[FAR_ROW_SIDE].tokens, FAR_PROJECTED_TOKENS),
             far_divide_up(args->key_length, FAR_PROJECTED_TOKENS));
   add_splits(all, all_heads(args));
-  add_stage(all, FAR_GATHER, far_divide_up(tiles * (FAR_SPARSE_ROWS / FAR_CLUSTER), items),
+  add_stage(all, args->int8 != FAR_NO_INT8 ? FAR_SUMMARISE : FAR_GATHER,
+            far_divide_up(tiles * (FAR_SPARSE_ROWS / FAR_CLUSTER), items),
             far_divide_up(kernel->problem.order.summary_keys, items)); /* Two to a block, as there are K and V. */
   add_stage(all, FAR_ROUTE, tiles, 0);
+}
+
+/* Launches are cut as for exact attention, which is what a tile with a protected row does. */
+static far_grid plan_attending(const stages *all, const far_variant *variant, const far_forward_args *ordered,
+                               far_forward_kernel_args *loop) {
+  const far_sparse_side *rows = &all->kernel.sides[FAR_ROW_SIDE];
+  loop->visits = all->kernel.problem.visits;
+  loop->order = (far_kernel_order){rows->order, rows->extents, all->kernel.problem.order.summary_keys};
+  return far_plan_loop(&(far_loop){all->gpu, variant, FAR_ATTEND, .streamed_heads = 1, .products = 2}, ordered, loop);
+}
+
+static void attend(const stages *all, const far_forward_args *ordered) {
+  far_forward_kernel_args loop = far_describe_problem(ordered, all->variant->object->source == FAR_SOURCE_SPARSE);
+  const far_grid grid = plan_attending(all, all->variant, ordered, &loop);
+  all->plan->preparing = all->plan->count;
+  FAR_ADD_STAGE(all->plan, all->variant, FAR_ATTEND, grid, loop);
+}
+
+/* The rows of a key head share tiles, and so one centre. */
+static void attend_in_bytes(const stages *all, const far_forward_args *ordered, size_t taken) {
+  const far_sparse_kernel_args *sparse = &all->kernel;
+  const far_variant variant = far_int8_variant(all->gpu->family, ordered);
+  far_int8_kernel_args kernel = {sparse->problem, .key_order = sparse->sides[FAR_KEY_SIDE].order,
+                                 .summary_k = sparse->ordered_k, .summary_v = sparse->ordered_v};
+  kernel.problem.shared_heads = 1;
+  kernel.problem.sequences.key_lengths = sparse->key_lengths;
+  const far_grid grid = plan_attending(all, &variant, ordered, &kernel.problem);
+  far_workspace workspace = {ordered->workspace, ordered->workspace_bytes, taken};
+  far_add_int8_stages(all->plan, all->gpu, &variant, FAR_ATTEND, grid, &kernel, ordered->key_length, &workspace);
 }
 
 static bool plan_sparse(const far_gpu_facts *gpu, const far_call *call, far_plan *plan) {
@@ -150,18 +186,11 @@ static bool plan_sparse(const far_gpu_facts *gpu, const far_call *call, far_plan
   const far_variant variant = far_sparse_variant(gpu->family, args);
   stages all = {.gpu = gpu, .plan = plan, .variant = &variant};
   far_forward_args ordered;
-  plan->workspace_bytes = lay_out(args, &all.kernel, &ordered);
+  size_t kept = 0;
+  const size_t bytes = lay_out(args, &all.kernel, &ordered, &kept);
   add_ordering(&all, args);
-  plan->preparing = plan->count;
-
-  /* Launches are cut as for exact attention, which is what a tile with a protected row does. */
-  far_forward_kernel_args loop = far_describe_problem(&ordered, variant.object->source == FAR_SOURCE_SPARSE);
-  const far_grid grid =
-      far_plan_loop(&(far_loop){gpu, &variant, FAR_ATTEND, .streamed_heads = 1, .products = 2}, &ordered, &loop);
-  const far_sparse_side *rows = &all.kernel.sides[FAR_ROW_SIDE];
-  loop.visits = all.kernel.problem.visits;
-  loop.order = (far_kernel_order){rows->order, rows->extents, all.kernel.problem.order.summary_keys};
-  FAR_ADD_STAGE(plan, &variant, FAR_ATTEND, grid, loop);
+  args->int8 != FAR_NO_INT8 ? attend_in_bytes(&all, &ordered, kept) : attend(&all, &ordered);
+  plan->workspace_bytes = FAR_LARGER(plan->workspace_bytes, bytes);
   return true;
 }
 

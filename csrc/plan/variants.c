@@ -1,6 +1,7 @@
 #include "plan/variants.h"
 
 #include "abi/args.h"
+#include "tiles/int8.h"
 #include "tiles/vector.h"
 
 enum { VECTOR_DECODE_OCCUPANCY = 4 }; /* LDS limits it. */
@@ -112,7 +113,8 @@ far_variant far_sparse_variant(const far_family *family, const far_forward_args 
                          .gflops = family->matrix_gflops};
   far_geometry *entries = variant.entries;
   entries[FAR_BEGIN].threads = FAR_BEGIN_THREADS;
-  entries[FAR_LANDMARKS].threads = entries[FAR_GATHER].threads = FAR_ROW_KERNEL_THREADS;
+  entries[FAR_LANDMARKS].threads = entries[FAR_GATHER].threads = entries[FAR_SUMMARISE].threads =
+      FAR_ROW_KERNEL_THREADS;
   entries[FAR_LARGE_SPLIT].threads = FAR_LARGE_SPLIT_WAVES * family->wave_size;
   entries[FAR_SPLIT].threads = FAR_SPLIT_WAVES * family->wave_size;
   entries[FAR_SMALL_SPLIT].threads = family->wave_size;
@@ -132,6 +134,25 @@ far_variant far_sparse_variant(const far_family *family, const far_forward_args 
   entries[FAR_ATTEND] = vector_geometry(family, size, tiles->sparse, occupancy(family, tiles->sparse.threads));
   entries[FAR_PROJECT].threads = FAR_PROJECTED_TOKENS;
   return variant;
+}
+
+/* ---- 8 bits ---- */
+
+far_variant far_int8_variant(const far_family *family, const far_forward_args *args) {
+  const far_object *object = far_find_object(family, FAR_SOURCE_INT8, 0, args->dtype, far_larger_head_size(args));
+  const int size = object->head_size, is_nvidia = family->platform == FAR_CUDA;
+  const int threads = (is_nvidia ? FAR_NVIDIA_INT8_WAVES : FAR_RDNA_INT8_WAVES) * family->wave_size;
+  const far_geometry loop = {threads, FAR_INT8_ROWS, FAR_INT8_KEYS, is_nvidia ? FAR_NVIDIA_INT8_LDS_BYTES(size) : 0,
+                             occupancy(family, threads)};
+  const int fp16_gflops = family->tiles ? family->matrix_gflops : vector_gflops(family, FAR_FLOAT16);
+  return (far_variant){object,
+                       (far_dtype)args->dtype,
+                       fp16_gflops * family->int8_percent[size == FAR_MAX_INT8_HEAD_SIZE] / 100,
+                       {[FAR_CENTRES] = {.threads = FAR_CENTRE_THREADS(size)},
+                        [FAR_QUANTISE] = {.threads = FAR_QUANTISING_THREADS},
+                        [FAR_PLAIN] = loop,
+                        [FAR_MASKED] = loop,
+                        [FAR_ATTEND] = loop}};
 }
 
 /* ---- Backward ---- */

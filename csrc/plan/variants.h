@@ -11,4 +11,7 @@ far_variant far_backward_variant(const far_family *family, const far_forward_arg
 /* For a call that can be sparse. */
 far_variant far_sparse_variant(const far_family *family, const far_forward_args *args);
 
+/* For a call that can be 8-bit, on a family that has such kernels. */
+far_variant far_int8_variant(const far_family *family, const far_forward_args *args);
+
 #endif

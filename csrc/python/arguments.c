@@ -11,7 +11,7 @@
   X(softmax_scale) X(causal) X(window_size) X(softcap) X(alibi_slopes) X(attn_mask) X(dropout_p) X(sinks)       \
   X(dropout_seed) X(query_offsets) X(key_offsets) X(most_queries) X(most_keys) X(key_starts) X(key_lengths)     \
   X(key_batches) X(block_table) X(appended_keys) X(splits) X(top_left) X(axes) X(heads) X(out_axes) X(out_order) \
-  X(block_mask) X(keep) X(protected_queries) X(protected_keys) X(always_prepares)
+  X(block_mask) X(keep) X(protected_queries) X(protected_keys) X(always_prepares) X(int8)
 /* clang-format on */
 
 enum { MOST_OPTIONS = 64 };
@@ -303,12 +303,13 @@ static far_status read_marks(far_reader *reader, option given, int64_t length, c
   return FAR_OK;
 }
 
-static far_status read_sparse(far_request *request, PyObject **unread) {
+static far_status read_approximations(far_request *request, PyObject **unread) {
   far_reader *reader = &request->reader;
   far_forward_args *args = &request->args;
   FAR_TRY(read_float(reader, TAKE(keep), &args->keep));
-  if (args->keep != 0 && (request->is_backward || reader->flags & FAR_FOR_GRADIENTS)) {
-    return FAR_REFUSE("sparse attention has no gradients");
+  FAR_TRY(read_integer(reader, TAKE(int8), FAR_NO_INT8, FAR_INT8_ALWAYS, &args->int8));
+  if ((args->keep != 0 || args->int8) && (request->is_backward || reader->flags & FAR_FOR_GRADIENTS)) {
+    return FAR_REFUSE("%s attention has no gradients", args->keep != 0 ? "sparse" : "8-bit");
   }
   FAR_TRY(read_marks(reader, TAKE(protected_queries), args->query_length, &args->protected_queries));
   return read_marks(reader, TAKE(protected_keys), args->key_length, &args->protected_keys);
@@ -361,7 +362,7 @@ far_status far_read_request(far_request *request, PyObject *k, PyObject *v, PyOb
   FAR_TRY(read_sinks(reader, TAKE(sinks), args));
   FAR_TRY(read_mask(request, TAKE(attn_mask), 1, &args->mask, &request->mask_rank));
   FAR_TRY(read_mask(request, TAKE(block_mask), FAR_MASK_BLOCK, &args->block_mask, NULL));
-  FAR_TRY(read_sparse(request, unread));
+  FAR_TRY(read_approximations(request, unread));
   FAR_TRY(read_integer(reader, TAKE(always_prepares), 0, 1, &args->always_prepares));
   FAR_TRY(read_dropout(reader, unread, args));
   FAR_TRY(align_causal_mask(reader, TAKE(top_left), args, !request->is_backward));

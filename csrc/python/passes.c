@@ -52,10 +52,10 @@ static far_status choose(job *self, far_pass pass, far_forward_args *problem) {
       (long long)problem->batch, (long long)problem->query_heads, (long long)problem->key_heads,
       (long long)problem->query_length, (long long)problem->key_length, (long long)request->room, request->mask_rank,
       (long long)mask->head_stride, (long long)mask->query_stride, (long long)mask->key_stride);
-  long long tiling = 0, threads = 0;
+  long long tiling = 0, threads = 0, int8 = FAR_INT8_IF_FASTER;
   PyObject *stream = NULL;
   int order = 0;
-  if (choice && PyArg_ParseTuple(choice, "LOLpi", &tiling, &stream, &threads, &problem->uncounted, &order)) {
+  if (choice && PyArg_ParseTuple(choice, "LOLpi|L", &tiling, &stream, &threads, &problem->uncounted, &order, &int8)) {
     problem->stream = PyLong_AsVoidPtr(stream);
   }
   Py_DecRef(choice);
@@ -64,6 +64,8 @@ static far_status choose(job *self, far_pass pass, far_forward_args *problem) {
   FAR_TRY(far_check_range("tiling", tiling, FAR_SHARED_LOOP, FAR_TILINGS - 1, error));
   FAR_TRY(far_check_range("threads", threads, 1, INT16_MAX, error));
   FAR_TRY(far_check_range("the order", order, -1, FAR_LIKE_QUERY, error));
+  FAR_TRY(far_check_range("int8", int8, FAR_NO_INT8, FAR_INT8_ALWAYS, error));
+  if (problem->int8 == FAR_INT8_IF_FASTER) problem->int8 = int8;
   problem->tiling = tiling;
   problem->threads = threads;
   problem->parallel_for = far_torch_threads();

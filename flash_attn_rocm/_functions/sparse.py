@@ -8,7 +8,8 @@ import torch
 
 from flash_attn_rocm._functions import checks
 from flash_attn_rocm._functions.attention import attend_checked
-from flash_attn_rocm._native.options import Options, changed
+from flash_attn_rocm._functions.int8 import refuse_gradients
+from flash_attn_rocm._native.options import INT8_IF_FASTER, NO_INT8, Options, changed
 
 Protected = Sequence[tuple[int, int]] | torch.Tensor | None
 _LEAST_KEEP = 2.0**-126  # Less is 0 to the core, which means exact attention.
@@ -24,6 +25,7 @@ def sparse_attn_func(
     attn_mask: torch.Tensor | None = None,
     protected_queries: Protected = None,
     protected_keys: Protected = None,
+    int8: bool = False,
 ) -> torch.Tensor:
     """Approximate flash_attn_func(q, k, v), for inference on long sequences.
 
@@ -42,19 +44,20 @@ def sparse_attn_func(
         protected_queries: Queries that attend exactly to all keys: ranges (start, stop) that count as in slices, or
             booleans of [query_length].
         protected_keys: The same for keys to which all queries attend exactly. They do not count towards `keep`.
+        int8: Also take the products in 8 bits where that is faster, as int8_attn_func does.
 
     Returns:
         The contiguous output, [batch, query_length, heads, head_size].
     """
     checks.check_qkv(q, k, v)
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        checks.refuse_gradient(name, tensor, "sparse attention has no backward pass")
+    refuse_gradients(q, k, v, "sparse")
     options = checks.checked_options(q, k, q.shape[0], Options(softmax_scale, attn_mask=attn_mask))
     if attn_mask is not None:
         _check_padding(attn_mask, q, k)
     options = changed(
         options,
         keep=checked_keep(keep),
+        int8=INT8_IF_FASTER if int8 else NO_INT8,
         protected_queries=_marks("protected_queries", protected_queries, q),
         protected_keys=_marks("protected_keys", protected_keys, k),
     )

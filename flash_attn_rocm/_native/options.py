@@ -17,6 +17,8 @@ HEADS_FIRST = 1  # [batch, heads, tokens, head_size]
 MERGED_HEADS = 2  # [batch, tokens, heads * head_size]
 NO_BATCH = 3  # [tokens, heads, head_size], of a varlen batch. Its LSE has no batch axis either.
 
+NO_INT8, INT8_IF_FASTER, INT8_ALWAYS = range(3)
+
 
 class Options(NamedTuple):
     softmax_scale: float | None = None
@@ -45,6 +47,7 @@ class Options(NamedTuple):
     keep: float = 0.0
     protected_queries: torch.Tensor | None = None  # Booleans, one for each token.
     protected_keys: torch.Tensor | None = None
+    int8: int = NO_INT8
     always_prepares: int = 0  # It needs no feature, since any path may ignore it.
 
     # How the caller's tensors are to be read. These need no feature: the marshaller or passes.py resolves them.

@@ -1,5 +1,5 @@
 // The stages of a sparse call that need no matrix unit. In order, a call runs begin, landmarks, project, a split for
-// each level, gather, route and attend.
+// each level, gather, route and attend. In 8 bits it runs summarise for gather, and kernels/int8/ for attend.
 #pragma once
 
 #include "sparse/begin.h"
@@ -19,7 +19,10 @@
   FAR_SPLIT_ENTRY(source, split, FAR_SPLIT_WAVES)                                                          \
   FAR_SPLIT_ENTRY(source, small_split, 1)                                                                  \
   FAR_ENTRY(source, gather, FAR_ROW_KERNEL_THREADS, far_sparse_kernel_args) {                              \
-    Gather<kBuiltDtype, FAR_HEAD_SIZE>(FAR_IN_PLACE(args)).run();                                          \
+    Gather<kBuiltDtype, FAR_HEAD_SIZE, true>(FAR_IN_PLACE(args)).run();                                    \
+  }                                                                                                        \
+  FAR_ENTRY(source, summarise, FAR_ROW_KERNEL_THREADS, far_sparse_kernel_args) {                           \
+    Gather<kBuiltDtype, FAR_HEAD_SIZE, false>(FAR_IN_PLACE(args)).run();                                   \
   }                                                                                                        \
   FAR_ENTRY(source, route, FAR_ROUTE_THREADS, far_sparse_kernel_args) {                                    \
     Route<kBuiltDtype, FAR_HEAD_SIZE>(FAR_IN_PLACE(args)).run();                                           \

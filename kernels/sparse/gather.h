@@ -5,8 +5,9 @@
 
 namespace far {
 
-// A thread takes one chunk of a cluster of rows, or of a block of K or V.
-template <Dtype kDtype, int kHeadSize>
+// A thread takes one chunk of a cluster of rows, or of a block of K or V. Unless it kCopies, the ordered tensors hold
+// only the summaries.
+template <Dtype kDtype, int kHeadSize, bool kCopies>
 class Gather {
   using Sum = ChunkSum<kDtype>;
   static constexpr u32 kChunks = kHeadSize / Sum::kElements;
@@ -53,7 +54,7 @@ class Gather {
         mean = mean_of(
             cluster, [&](int key) { return source + key * from.token_stride; },
             [&](int place, const Chunk &chunk) {
-              if (place < count_) store(summary_keys + place, chunk);
+              if (kCopies && place < count_) store(summary_keys + place, chunk);
             });
       }
       store(cluster, mean.rounded());

@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 import torch
-from support import cases, sparse_cases, torch_api
+from support import cases, int8_cases, sparse_cases, torch_api
 from support import sequence_cases as sequences
 from support.common import IS_HOPPER, kernels_run, needs_gpu, on_each_device
 from support.gradient_properties import PROPERTIES
@@ -21,9 +21,16 @@ FEW_ROW_MASKS = tuple(
 FORWARD = (
     *(*cases.SMALL, *cases.MEDIUM, *cases.SMALL_DROPOUT, *cases.MEDIUM_DROPOUT),
     *(*sequences.SMALL_PACKED, *sequences.MEDIUM_PACKED, *sequences.SMALL_CACHES, *sequences.MEDIUM_CACHES),
-    *(*sparse_cases.SMALL, *sparse_cases.MEDIUM),
+    *(*sparse_cases.SMALL, *sparse_cases.MEDIUM, *int8_cases.SMALL, *int8_cases.MEDIUM),
 )
-FULL_FORWARD = cases.FULL + cases.FULL_DROPOUT + sequences.FULL_PACKED + sequences.FULL_CACHES + sparse_cases.FULL
+FULL_FORWARD = (
+    *cases.FULL,
+    *cases.FULL_DROPOUT,
+    *sequences.FULL_PACKED,
+    *sequences.FULL_CACHES,
+    *sparse_cases.FULL,
+    *int8_cases.FULL,
+)
 BACKWARD = (
     *(*cases.SMALL_GRADIENTS, *cases.MEDIUM_GRADIENTS),
     *sequences.differentiable(sequences.SMALL_PACKED + sequences.MEDIUM_PACKED),
@@ -61,6 +68,7 @@ def run_and_check(case, dtype, device, inputs=None):
     assert bool(ran) == (out.numel() > 0)
     assert all(name.startswith("cpu/") == (device == "cpu") for name in ran)
     assert any("sparse" in name for name in ran) == isinstance(case, sparse_cases.SparseCase)
+    assert any("int8" in name for name in ran) == ("int8" in options)
     assert out.is_contiguous()
     case.check(out, lse, dtype, device)
     if isinstance(case, sequences.CacheCase):

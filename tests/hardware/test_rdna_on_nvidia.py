@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import c_api, c_api_cases
+from support import c_api_cases
 from support.common import kernels_run
 from support.hip_runtime import Hip
 
@@ -45,10 +45,10 @@ def run_and_check(devices, case, dtype, targets):
         assert c_api_cases.same_bits(first, second), f"{target}: a second run differs"
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("dtype", probes.INPUTS)
 @pytest.mark.parametrize("family", ["rdna3", "rdna4"])
 def test_wmma_follows_amds_tables(family, dtype):
-    registers, expected = (x.to(DEVICE) for x in probes.matrix_registers(family, c_api.DTYPE_NAMED[dtype]))
+    registers, expected = (x.to(DEVICE) for x in probes.matrix_registers(family, probes.INPUTS[dtype]))
     torch.cuda.synchronize()
     probes.run(Hip(build.hip_on_cuda()), on_nvidia.machine(), "gfx1100", f"{family}_{dtype}", registers.data_ptr(), 32)
     assert torch.equal(registers, expected)

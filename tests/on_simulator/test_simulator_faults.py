@@ -25,10 +25,19 @@ def probe(name, tensor, threads, blocks=1, target="gfx1100"):
     return tensor
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-@pytest.mark.parametrize(("family", "target"), [("rdna3", "gfx1100"), ("rdna4", "gfx1201"), ("cdna", "gfx942")])
+@pytest.mark.parametrize(
+    ("family", "target", "dtype"),
+    [
+        *(
+            (family, target, dtype)
+            for family, target in (("rdna3", "gfx1100"), ("rdna4", "gfx1201"))
+            for dtype in probes.INPUTS
+        ),
+        *(("cdna", "gfx942", dtype) for dtype in ("fp16", "bf16")),
+    ],
+)
 def test_matrix_instructions_follow_amds_tables(family, target, dtype):
-    registers, expected = probes.matrix_registers(family, c_api.DTYPE_NAMED[dtype])
+    registers, expected = probes.matrix_registers(family, probes.INPUTS[dtype])
     assert torch.equal(probe(f"{family}_{dtype}", registers, len(registers), target=target), expected)
 
 

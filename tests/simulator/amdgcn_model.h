@@ -77,6 +77,32 @@ FAR_DEVICE Results<SIM_CDNA> mfma(const Operand<SIM_CDNA, Element> &a, const Ope
   return multiply_add<SIM_CDNA, Element, kBf16>(a, b, sum);
 }
 
+// Both operands have the same sign here, and nothing is clamped.
+template <sim_family kFamily>
+using Bytes = far::Vector<int, kFamily == SIM_RDNA3 ? 4 : 2>;
+template <sim_family kFamily>
+FAR_DEVICE far::Vector<int, 8> multiply_add_bytes(bool a_is_signed, const Bytes<kFamily> &a, bool b_is_signed,
+                                                  const Bytes<kFamily> &b, far::Vector<int, 8> sum, bool clamps) {
+  if (a_is_signed != b_is_signed || clamps) return {};
+  sim_multiply_add_bytes(kFamily, a_is_signed, &a, &b, sum.elements);
+  return sum;
+}
+
+// v_dot4_i32_i8 and v_dot4_u32_u8, without their clamp.
+template <bool kSigned>
+FAR_DEVICE unsigned dot4(unsigned a, unsigned b, unsigned sum, bool) {
+  return sim_dot4(kSigned, a, b, sum);
+}
+
+// v_sad_u8: adds the distances of four pairs of bytes.
+FAR_DEVICE unsigned sad(unsigned a, unsigned b, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    const unsigned first = a >> shift & 0xff, second = b >> shift & 0xff;
+    sum += first > second ? first - second : second - first;
+  }
+  return sum;
+}
+
 }  // namespace sim
 
 #define FAR_ATOMIC_ADD sim_add_in_lds
@@ -89,6 +115,9 @@ FAR_DEVICE Results<SIM_CDNA> mfma(const Operand<SIM_CDNA, Element> &a, const Ope
 #define __builtin_amdgcn_ds_bpermute sim::bpermute
 #define __builtin_amdgcn_perm sim::perm
 #define __builtin_amdgcn_fdot2 sim::dot2
+#define __builtin_amdgcn_sdot4 sim::dot4<true>
+#define __builtin_amdgcn_udot4 sim::dot4<false>
+#define __builtin_amdgcn_sad_u8 sim::sad
 #define __builtin_amdgcn_exp2f sim_exp2
 #define __builtin_amdgcn_logf sim_log2
 #define __builtin_amdgcn_rcpf sim_reciprocal
@@ -96,6 +125,8 @@ FAR_DEVICE Results<SIM_CDNA> mfma(const Operand<SIM_CDNA, Element> &a, const Ope
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 sim::multiply_add<SIM_RDNA3, short, true>
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 sim::multiply_add<SIM_RDNA4, far::Half, false>
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 sim::multiply_add<SIM_RDNA4, short, true>
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32 sim::multiply_add_bytes<SIM_RDNA3>
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12 sim::multiply_add_bytes<SIM_RDNA4>
 #define __builtin_amdgcn_mfma_f32_16x16x16f16 sim::mfma<far::Half, false>
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k sim::mfma<short, true>
 

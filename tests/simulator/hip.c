@@ -265,6 +265,7 @@ int hipModuleLaunchKernel(const sim_kernel *kernel, unsigned blocks, unsigned gr
          strstr(kernel->name, "backward_")                                     ? sizeof copy.backward
          : strstr(kernel->name, "append_")                                     ? sizeof copy.append
          : strstr(kernel->name, "survey_")                                     ? sizeof copy.survey
+         : strstr(kernel->name, "int8_")                                       ? sizeof copy.int8
          : strstr(kernel->name, "sparse_") && !strstr(kernel->name, "attend_") ? sizeof copy.sparse
                                                                                : sizeof copy.forward);
   pthread_mutex_lock(&machine_lock);

@@ -60,6 +60,15 @@ float sim_dot2(unsigned a, unsigned b, float sum) {
   return widen(a & 0xffff, false) * widen(b & 0xffff, false) + widen(a >> 16, false) * widen(b >> 16, false) + sum;
 }
 
+static int byte_input(unsigned bits, bool is_signed) { return is_signed ? (int8_t)bits : (uint8_t)bits; }
+
+unsigned sim_dot4(int is_signed, unsigned a, unsigned b, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum += (unsigned)(byte_input(a >> shift, is_signed) * byte_input(b >> shift, is_signed));
+  }
+  return sum;
+}
+
 unsigned short sim_round_to_fp16(float value) {
   const unsigned sign = signbit(value) ? 0x8000 : 0;
   const float size = fabsf(value);
@@ -71,33 +80,39 @@ unsigned short sim_round_to_fp16(float value) {
 
 int sim_dead_lane = -1; /* Tests set it to make a faulty GPU. */
 
+typedef enum input_type { FP16, BF16, UNSIGNED_BYTES, SIGNED_BYTES } input_type;
+
 typedef struct matrices {
   sim_family family;
-  bool bf16;
-  const uint16_t *a, *b;
-  float *sum;
+  input_type type;
+  const void *a, *b;
+  void *sum; /* Of bytes it is integers, and otherwise floats. */
 } matrices;
 
-static float matrix_input(uint16_t bits, bool bf16, bool flushes) {
-  const bool subnormal = (bits & (bf16 ? 0x7f80 : 0x7c00)) == 0;
-  return widen(subnormal && flushes ? bits & 0x8000 : bits, bf16);
+/* A product of bytes is exact in fp32 too. */
+static float matrix_input(const void *operand, int slot, input_type type, bool flushes) {
+  if (type >= UNSIGNED_BYTES) return (float)byte_input(((const uint8_t *)operand)[slot], type == SIGNED_BYTES);
+  const uint16_t bits = ((const uint16_t *)operand)[slot];
+  const bool subnormal = (bits & (type == BF16 ? 0x7f80 : 0x7c00)) == 0;
+  return widen(subnormal && flushes ? bits & 0x8000 : bits, type == BF16);
 }
 
 static void multiply_wave(void *const lanes[]) {
   const matrices *first = lanes[0];
-  const bool flushes = sim_matrix_unit_flushes();
+  const sim_family family = first->family;
+  const bool flushes = sim_matrix_unit_flushes(), is_bytes = first->type >= UNSIGNED_BYTES;
   float a[SIM_SIDE][SIM_SIDE], b[SIM_SIDE][SIM_SIDE], product[SIM_SIDE][SIM_SIDE] = {{0}};
   for (int n = 0; n < SIM_SIDE; n++) {
     const matrices *low = lanes[n], *high = lanes[n + SIM_SIDE];
-    const size_t row_bytes = SIM_SIDE * sizeof *low->a;
-    if (first->family == SIM_RDNA3 &&
-        (memcmp(low->a, high->a, row_bytes) != 0 || memcmp(low->b, high->b, row_bytes) != 0)) {
+    const size_t row_bytes = SIM_SIDE * (is_bytes ? sizeof(uint8_t) : sizeof(uint16_t));
+    if (family == SIM_RDNA3 && (memcmp(low->a, high->a, row_bytes) != 0 || memcmp(low->b, high->b, row_bytes) != 0)) {
       sim_fault("lanes %d and %d give a WMMA different operands", n, n + SIM_SIDE);
     }
     for (int k = 0; k < SIM_SIDE; k++) {
-      const matrices *holder = lanes[sim_operand_lane(first->family, n, k)];
-      a[n][k] = matrix_input(holder->a[sim_operand_slot(first->family, k)], first->bf16, flushes);
-      b[k][n] = matrix_input(holder->b[sim_operand_slot(first->family, k)], first->bf16, flushes);
+      const matrices *holder = lanes[is_bytes ? sim_byte_lane(family, n, k) : sim_operand_lane(family, n, k)];
+      const int slot = is_bytes ? sim_byte_slot(family, k) : sim_operand_slot(family, k);
+      a[n][k] = matrix_input(holder->a, slot, first->type, flushes);
+      b[k][n] = matrix_input(holder->b, slot, first->type, flushes);
     }
   }
   for (int i = 0; i < SIM_SIDE; i++) {
@@ -108,15 +123,24 @@ static void multiply_wave(void *const lanes[]) {
   const int lane_count = (int)sim_lanes();
   for (int lane = 0; lane < lane_count; lane++) {
     if (lane == sim_dead_lane) continue;
-    float *sum = ((const matrices *)lanes[lane])->sum;
+    void *sum = ((const matrices *)lanes[lane])->sum;
     for (int slot = 0; slot < SIM_SIDE * SIM_SIDE / lane_count; slot++) {
-      sum[slot] += product[sim_result_row(first->family, lane, slot)][sim_result_column(lane)];
+      const float term = product[sim_result_row(family, lane, slot)][sim_result_column(lane)];
+      if (is_bytes) {
+        ((int *)sum)[slot] += (int)term;
+      } else {
+        ((float *)sum)[slot] += term;
+      }
     }
   }
 }
 
 void sim_multiply_add(sim_family family, int bf16, const void *a, const void *b, float *sum) {
-  sim_execute(multiply_wave, &(matrices){family, bf16, a, b, sum});
+  sim_execute(multiply_wave, &(matrices){family, bf16 ? BF16 : FP16, a, b, sum});
+}
+
+void sim_multiply_add_bytes(sim_family family, int is_signed, const void *a, const void *b, int *sum) {
+  sim_execute(multiply_wave, &(matrices){family, is_signed ? SIGNED_BYTES : UNSIGNED_BYTES, a, b, sum});
 }
 
 static float flush(float x) { return fabsf(x) < FLT_MIN ? copysignf(0, x) : x; }

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "abi/args.h"
+#include "abi/int8.h"
 #include "primitives.h"
 
 enum { SIM_MOST_LANES = 64, SIM_MOST_THREADS = 1024, SIM_STACK_BYTES = 128 * 1024 };
@@ -32,6 +32,7 @@ typedef union sim_args {
   far_append_kernel_args append;
   far_survey_kernel_args survey;
   far_sparse_kernel_args sparse;
+  far_int8_kernel_args int8;
 } sim_args;
 
 typedef struct sim_kernel {

@@ -19,6 +19,10 @@ SIM_LAYOUT int sim_operand_slot(sim_family family, int k) {
   return family == SIM_RDNA3 ? k : family == SIM_RDNA4 ? 4 * (k / 8) + k % 4 : k % 4;
 }
 
+/* The same for bytes, on RDNA. */
+SIM_LAYOUT int sim_byte_lane(sim_family family, int n, int k) { return 16 * (family == SIM_RDNA3 ? 0 : k / 8) + n; }
+SIM_LAYOUT int sim_byte_slot(sim_family family, int k) { return family == SIM_RDNA3 ? k : k % 8; }
+
 /* The element of C and D in one register of one lane. */
 SIM_LAYOUT int sim_result_row(sim_family family, int lane, int slot) {
   return family == SIM_RDNA3 ? 2 * slot + lane / 16 : (family == SIM_RDNA4 ? 8 : 4) * (lane / 16) + slot;

@@ -31,6 +31,10 @@ FAR_DEVICE float sim_dot2(unsigned a, unsigned b, float sum) {
   return sim_widen_fp16(a) * sim_widen_fp16(b) + sim_widen_fp16(a >> 16) * sim_widen_fp16(b >> 16) + sum;
 }
 
+FAR_DEVICE unsigned sim_dot4(bool is_signed, unsigned a, unsigned b, unsigned sum) {
+  return is_signed ? __dp4a(static_cast<int>(a), static_cast<int>(b), static_cast<int>(sum)) : __dp4a(a, b, sum);
+}
+
 FAR_DEVICE float sim_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -90,7 +94,39 @@ FAR_DEVICE Sums multiply(bool bf16, const void *a, const void *b) {
   return bf16 ? multiply<kFamily, true>(a_words, b_words) : multiply<kFamily, false>(a_words, b_words);
 }
 
+struct Integers {
+  int values[kResults];
+};
+
+template <sim_family kFamily>
+__device__ __noinline__ Integers multiply_bytes(bool is_signed, Words a, Words b) {
+  const int lane = sim_thread() % sim_lanes(), copy = kFamily == SIM_RDNA3 ? lane & 16 : 0;
+  Integers product = {};
+#pragma unroll
+  for (int k = 0; k < SIM_SIDE; k += 4) {
+    const int word = sim_byte_slot(kFamily, k) / 4;
+    const unsigned column = sim_shuffle(b.words[word], copy + sim_byte_lane(kFamily, sim_result_column(lane), k));
+#pragma unroll
+    for (int slot = 0; slot < kResults; slot++) {
+      const int i = sim_result_row(kFamily, lane, slot);
+      const unsigned row = sim_shuffle(a.words[word], copy + sim_byte_lane(kFamily, i, k));
+      product.values[slot] = sim_dot4(is_signed, row, column, product.values[slot]);
+    }
+  }
+  return product;
+}
+
 }  // namespace sim
+
+FAR_DEVICE void sim_multiply_add_bytes(sim_family family, bool is_signed, const void *a, const void *b, int *sum) {
+  sim::Words a_words = {}, b_words = {};
+  memcpy(&a_words, a, family == SIM_RDNA3 ? 16 : 8);
+  memcpy(&b_words, b, family == SIM_RDNA3 ? 16 : 8);
+  const sim::Integers product = family == SIM_RDNA3 ? sim::multiply_bytes<SIM_RDNA3>(is_signed, a_words, b_words)
+                                                    : sim::multiply_bytes<SIM_RDNA4>(is_signed, a_words, b_words);
+#pragma unroll
+  for (int slot = 0; slot < sim::kResults; slot++) sum[slot] += product.values[slot];
+}
 
 FAR_DEVICE void sim_multiply_add(sim_family family, bool bf16, const void *a, const void *b, float *sum) {
   const sim::Sums product =

@@ -17,6 +17,7 @@ unsigned sim_shuffle(unsigned value, unsigned source_lane);
 int sim_first_lane(int value);
 unsigned long long sim_ballot(int condition);
 void sim_multiply_add(sim_family family, int bf16, const void *a, const void *b, float *sum);
+void sim_multiply_add_bytes(sim_family family, int is_signed, const void *a, const void *b, int *sum);
 
 /* Additions may meet each other, but no load or store. */
 void sim_add_in_lds(unsigned *sum, unsigned term);
@@ -24,6 +25,7 @@ void sim_add_in_lds(unsigned *sum, unsigned term);
 unsigned short sim_round_to_fp16(float value);
 float sim_widen_fp16(unsigned short bits);
 float sim_dot2(unsigned a, unsigned b, float sum);
+unsigned sim_dot4(int is_signed, unsigned a, unsigned b, unsigned sum);
 
 /* Like the instructions, these flush denormals to zero. */
 float sim_exp2(float x);

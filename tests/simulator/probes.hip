@@ -27,6 +27,18 @@ MATRIX_PROBE(rdna3_fp16, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32, far::Half, 
 MATRIX_PROBE(rdna3_bf16, __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32, short, 16)
 MATRIX_PROBE(rdna4_fp16, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12, far::Half, 8)
 MATRIX_PROBE(rdna4_bf16, __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12, short, 8)
+
+#define BYTE_PROBE(name, builtin, words, is_signed)                                                                  \
+  FAR_KERNEL(FAR_WAVE_SIZE) void name(const far_forward_kernel_args args) {                                          \
+    using Operand = far::Vector<int, words>;                                                                         \
+    Registers &lane = own<Registers>(args);                                                                          \
+    auto &sum = reinterpret_cast<far::Vector<int, 8> &>(lane.sum);                                                   \
+    sum = builtin(is_signed, far::load_as<Operand>(&lane.a), is_signed, far::load_as<Operand>(&lane.b), sum, false); \
+  }
+BYTE_PROBE(rdna3_int8, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32, 4, true)
+BYTE_PROBE(rdna3_uint8, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32, 4, false)
+BYTE_PROBE(rdna4_int8, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12, 2, true)
+BYTE_PROBE(rdna4_uint8, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12, 2, false)
 #else
 MATRIX_PROBE(cdna_fp16, __builtin_amdgcn_mfma_f32_16x16x16f16, far::Half, 4, 0, 0, 0)
 MATRIX_PROBE(cdna_bf16, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k, short, 4, 0, 0, 0)

@@ -7,6 +7,8 @@ import torch
 
 from simulator import build
 
+INPUTS = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "uint8": torch.uint8}
+
 
 def run(hip, machine, target, name, buffer, threads, blocks=1):
     """Launch a probe on the current device, on the memory at the address `buffer`."""
@@ -35,12 +37,16 @@ def _tables(family):
 
 def matrix_registers(family, dtype):
     """Return a wave's registers for a matrix probe, and what they must hold afterwards."""
-    generator, tables = torch.Generator().manual_seed(0), _tables(family)
-    a, b, c = torch.randint(-50, 50, (3, 16, 16), generator=generator).float()  # Every sum is exact.
+    is_bytes = dtype.itemsize == 1
+    generator, tables = torch.Generator().manual_seed(0), _tables(f"iu8_{family}" if is_bytes else family)
+    bounds = (torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1) if is_bytes else (-50, 50)
+    a, b, c = torch.randint(*bounds, (3, 16, 16), generator=generator).float()  # Every sum is exact.
 
-    def registers(matrix, name, count, dtype):
+    def registers(matrix, name, dtype):
         table = tables[name]
-        return torch.nn.functional.pad(matrix.take(table), (0, count - table.shape[1])).to(dtype).view(torch.int32)
+        padding = (0, 32 // dtype.itemsize - table.shape[1])
+        return torch.nn.functional.pad(matrix.take(table), padding).to(dtype).view(torch.int32)
 
-    operands = [registers(a, "A", 16, dtype), registers(b, "B", 16, dtype)]
-    return [torch.cat([*operands, registers(total, "D", 8, torch.float32)], 1) for total in (c, a @ b + c)]
+    operands = [registers(a, "A", dtype), registers(b, "B", dtype)]
+    sum_dtype = torch.int32 if is_bytes else torch.float32
+    return [torch.cat([*operands, registers(total, "D", sum_dtype)], 1) for total in (c, a @ b + c)]

@@ -72,7 +72,7 @@ class ForwardArgs(ctypes.Structure):
         ("block_mask", Mask),
         ("keep", c_float),
         ("protected_queries protected_keys", c_void_p),
-        ("always_prepares", c_int64),
+        ("always_prepares int8", c_int64),
     )
 
 
@@ -160,7 +160,7 @@ def forward_args(q, k, v, out, lse, /, address, **options):
     args.dtype, args.value_head_size = DTYPES[q.dtype], v.shape[3]
     args.window_left, args.window_right = options["window_size"]
     args.splits, args.tiling = options.get("num_splits", 0), options.get("tiling", 0)
-    for name in ("softmax_scale", "causal", "softcap", "dropout_p", "appended_keys", "keep", "always_prepares"):
+    for name in ("softmax_scale", "causal", "softcap", "dropout_p", "appended_keys", "keep", "always_prepares", "int8"):
         setattr(args, name, options.get(name) or 0)
     args.q, args.k, args.v, args.out = (describe_tensor(x, address) for x in (q, k, v, out))
     args.lse = None if lse is None else address(lse)

@@ -6,7 +6,7 @@ import functools
 import torch
 
 from flash_attn_rocm._manifest import MAX_PAGED_HEAD_SIZE, SOURCES, kernels
-from support import c_api, cases, sequence_cases, sparse_cases
+from support import c_api, cases, int8_cases, sequence_cases, sparse_cases
 from support.sequence_cases import CacheCase, differentiable
 
 DEFAULT_TILING_SOURCES = tuple(source for source in SOURCES if not SOURCES[source].tiling)
@@ -90,6 +90,8 @@ FULL = (
     *sparse_cases.FULL,
 )
 FAULTS = (*sequence_cases.FAULTS, *_gradients(packed=_PACKED_FAULTS), *_gradients(packed=_PACKED_FAULTS, splits=2))
+# Only some families have these kernels.
+INT8 = (*int8_cases.OTHER_SMALL, *int8_cases.MEDIUM, *int8_cases.FULL)
 NAMED = {str(case): case for case in OTHER_SMALL}
 
 
@@ -104,6 +106,8 @@ def every_kernel(source, size):
         return (NAMED["survey-faint"], NAMED["gradients-survey-odd-rows"])
     if source.endswith("sparse"):
         return sparse_cases.every_kernel(size)
+    if source == "int8":
+        return int8_cases.every_kernel(size)
     if source == "hopper":
         return tuple(_every_hopper_kernel(size))
     if source == "hopper_cluster":
@@ -153,8 +157,8 @@ def smallest(source, size):
         chosen = [CacheCase("smallest-append", 1, (31,), 128, page_size=16, appended=2, rotary_size=32)]
     elif stem == "survey":
         chosen = [cases.Case("smallest-survey", 35, 267, 32, mask=("faint_tiles", "k"), prepares=True)]
-    elif stem.endswith("sparse"):
-        chosen = sparse_cases.every_kernel(size)
+    elif stem.endswith(("sparse", "int8")):
+        chosen = every_kernel(stem, size)
     elif stem.endswith("backward"):
         chosen = _smallest_backward(stem, size, tiling)
     else:
@@ -216,7 +220,7 @@ def of_source(names, source):
     """Return those of kernel_calls()'s names that are in the same pass as a source. The others only prepare it."""
 
     def which_pass(name):
-        return next((word for word in ("backward", "append", "survey", "sparse") if word in name), "forward")
+        return next((word for word in ("backward", "append", "survey", "sparse", "int8") if word in name), "forward")
 
     return {name for name in names if which_pass(name) == which_pass(source)}
 

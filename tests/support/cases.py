@@ -78,7 +78,7 @@ class Case(reference_case.Case):
         """Apply every accuracy rule to a result for `inputs(dtype)`; the reference runs on `device`."""
         expected = _expected(self, dtype, device)
         expected.check(out, lse)
-        if self.data == "mean_three" and dtype != torch.float32:
+        if self.data == "mean_three" and dtype != torch.float32 and type(expected) is Expected:
             bias = expected.bias_in_ulp(out)
             assert abs(bias) < MOST_BIAS_ULP, f"mean signed error of {bias:.3f} ulp"
 

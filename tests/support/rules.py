@@ -36,6 +36,9 @@ class Expected:
         out = out.to(self.out.device).double()
         assert out.isfinite().all(), f"{(~out.isfinite()).sum()} of {out.numel()} outputs are not finite"
         assert (out[self.lse.isinf().transpose(1, 2)] == 0).all(), "a row with no keys is not zero"
+        self._check_values(out)
+
+    def _check_values(self, out):
         if self.dtype == torch.float32:
             self._check_fp32(out)
         else:
@@ -68,6 +71,27 @@ class Expected:
         """The mean signed error, in units in the last place of the output."""
         ulp = torch.finfo(self.dtype).eps * self.out.abs().log2().floor().exp2()
         return ((out.to(self.out.device).double() - self.out) / ulp).mean().item()
+
+
+class ExpectedOfBytes(Expected):
+    """The same for 8-bit attention, which may have `most_error` in relative L2 norm."""
+
+    def __init__(self, q, k, v, most_error, **options):
+        super().__init__(q, k, v, **options)
+        self.most_error = most_error
+
+    def _check_lse(self, lse):
+        assert torch.equal(lse.isinf(), self.lse.isinf())
+        error = ((lse - self.lse) / (1 + 0.1 * self.lse.abs())).nan_to_num(0, 0, 0)
+        assert not lse.isnan().any()
+        assert error.square().mean().sqrt() <= 2 * self.most_error, f"the LSE is off by up to {error.abs().max():.3g}"
+
+    def _check_values(self, out):
+        """A small row is held to the size of the others."""
+        errors, sizes = (out - self.out).norm(dim=-1), self.out.norm(dim=-1)
+        assert errors.norm() <= self.most_error * sizes.norm(), f"error {errors.norm() / sizes.norm():.2%}"
+        limits = 10 * self.most_error * sizes.clamp_min(sizes.mean())
+        assert (errors <= limits).all(), f"a row has {(errors / limits).max():.1f} times its limit"
 
 
 class ExpectedGradients:

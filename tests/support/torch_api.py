@@ -7,8 +7,8 @@ import torch
 
 from flash_attn_rocm import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from flash_attn_rocm._functions import attention as functions
-from flash_attn_rocm._functions import sparse
-from flash_attn_rocm._native.options import Options
+from flash_attn_rocm._functions import int8, sparse
+from flash_attn_rocm._native.options import INT8_ALWAYS, Options
 from flash_attn_rocm._passes import dropout
 from support.sequence_cases import CacheCase, PackedCase
 from support.sparse_cases import SparseCase
@@ -24,6 +24,10 @@ def attention(case, tensors, options):
         given = {name: x for name, x in options.items() if name not in ("causal", "window_size", "softcap")}
         with mock.patch.object(sparse, "Options", record):
             return sparse.sparse_attn_func(*tensors, **given), None
+    if options.pop("int8", 0):
+        given = {name: x for name, x in options.items() if name not in ("window_size", "softcap")}
+        with mock.patch.object(int8, "Options", record), mock.patch.object(int8, "INT8_IF_FASTER", INT8_ALWAYS):
+            return int8.int8_attn_func(*tensors, **given), None
     function = flash_attn_varlen_func if isinstance(case, PackedCase) else flash_attn_func
     with (
         mock.patch.object(dropout, "draw_seed", return_value=options.pop("dropout_seed", None)),

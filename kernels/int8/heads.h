@@ -1,0 +1,80 @@
+// Where one head's inputs and centres lie, for the stages of an 8-bit call. See far_int8_kernel_args.
+#pragma once
+
+#include "abi/int8.h"
+#include "common/mask.h"
+
+namespace far {
+
+constexpr int kPiece = FAR_CENTRE_LANE_CHANNELS;
+static_assert(kPiece == kHeadSizeStep);
+
+// kPiece channels of a token, from `channel`. Those past its `size` are zeros.
+template <Dtype kDtype>
+FAR_DEVICE void load_piece(float *values, const char *token, int channel, int size) {
+  constexpr int kElements = kChunkElements<kElementBytes<kDtype>>;
+  FAR_UNROLL for (int first = 0; first < kPiece; first += kElements) {
+    const auto loaded = load_as<Chunk>(token + (smaller(channel, size - kPiece) + first) * kElementBytes<kDtype>);
+    const Chunk chunk = channel < size ? loaded : Chunk{};
+    FAR_UNROLL for (int i = 0; i < kElements; i++) values[first + i] = chunk_element<kDtype>(chunk, i);
+  }
+}
+
+// Adds a bias in powers of two. What it has beyond kHugeBias is not converted, so the lowest finite one stays finite.
+constexpr float kHugeBias = -1e30f;
+FAR_DEVICE float add_bias(float logit, float bias) {
+  return __builtin_fmaf(fast_max(bias, kHugeBias), kLog2e - 1.0f, logit + bias);
+}
+FAR_DEVICE float in_natural_units(float logit) {
+  return __builtin_fmaf(fast_max(logit, kHugeBias * kLog2e), kLn2 - 1.0f, logit);
+}
+
+// One of the problem's key_heads, counted across the batch.
+class Head {
+ public:
+  FAR_DEVICE Head(const far_int8_kernel_args &args, u32 index)
+      : args_(args), index_(index), batch_(index / args.problem.key_heads), own_(index % args.problem.key_heads) {}
+
+  FAR_DEVICE static u32 count(const far_int8_kernel_args &args) { return args.problem.batch * args.problem.key_heads; }
+  FAR_DEVICE static u32 stored_count(const far_int8_kernel_args &args) {
+    return count(args) / args.problem.shared_heads;
+  }
+
+  FAR_DEVICE u32 index() const { return index_; }
+  FAR_DEVICE int batch() const { return static_cast<int>(batch_); }
+  FAR_DEVICE u32 stored_index() const { return index_ / args_.problem.shared_heads; }
+  FAR_DEVICE int rows() const { return args_.problem.query_length * args_.problem.group; }
+
+  FAR_DEVICE Row row(u32 row) const {
+    const u32 group = args_.problem.group;
+    return {batch(), static_cast<int>(row / group), static_cast<int>(own_ * group + row % group)};
+  }
+  FAR_DEVICE Row key(int key) const { return {batch(), key, static_cast<int>(own_ / args_.problem.shared_heads)}; }
+
+  template <int kHeadSize>
+  FAR_DEVICE float *query_centre() const {
+    return args_.query_centres + u64{index_} * kHeadSize;
+  }
+  template <int kHeadSize>
+  FAR_DEVICE float *centre(int which) const {
+    return args_.stored_head_centres + (u64{stored_index()} * FAR_STORED_HEAD_CENTRES + which) * kHeadSize;
+  }
+
+  // That of a mask which is the same for all rows of the stored head, and otherwise 0.
+  template <Dtype kDtype>
+  FAR_DEVICE float key_bias(int key) const {
+    const far_kernel_mask &mask = args_.problem.mask;
+    float bias = 0.0f;
+    if (mask.query_stride != 0 || (mask.head_stride != 0 && args_.problem.shared_heads > 1)) return bias;
+    with_mask_element(mask.kind, [&](auto element) {
+      bias = mask_bias<kDtype, decltype(element)>(read_mask<decltype(element)>(args_.problem, row(0).in(mask), key));
+    });
+    return bias;
+  }
+
+ private:
+  const far_int8_kernel_args &args_;
+  u32 index_, batch_, own_;
+};
+
+}  // namespace far

@@ -1,0 +1,146 @@
+// Q, K and V as bytes, with the terms that turn their products into logits and outputs.
+#pragma once
+
+#include "common/entry.h"
+#include "int8/token.h"
+
+namespace far {
+
+// A workgroup takes a step of one stored head, or after all of those as many rows of one head. Heads change fastest,
+// since they are usually neighbours in memory.
+template <Dtype kDtype, int kHeadSize, class Unit>
+class Quantise {
+  using Token = far::Token<kDtype, kHeadSize>;
+  static_assert(FAR_WAVE_SIZE == 2 * FAR_KEY_GROUP);
+  static constexpr int kRowWords = kHeadSize / kWordBytes;
+
+  struct alignas(kChunkBytes) Memory {
+    u32 words[FAR_INT8_KEYS][kRowWords + 8];  // V's bytes. The gap spares their stores bank conflicts.
+    float inverse_units[kHeadSize];
+  };
+
+ public:
+  FAR_DEVICE explicit Quantise(const far_int8_kernel_args &args) : args_(args), problem_(args.problem) {}
+
+  FAR_DEVICE void run() const {
+    follow_previous_stage();
+    const u32 block = problem_.first_block + block_index();
+    const u32 stored = Head::stored_count(args_), heads = Head::count(args_), steps = stored * args_.steps;
+    if (block < steps) return take_step(Head(args_, block % stored * problem_.shared_heads), block / stored);
+    take_rows(Head(args_, (block - steps) % heads), (block - steps) / heads);
+  }
+
+ private:
+  FAR_DEVICE static int own_token() { return static_cast<int>(thread_index() / 2); }
+  FAR_DEVICE static bool is_first_half() { return thread_index() % 2 == 0; }
+
+  FAR_DEVICE void take_rows(const Head &head, u32 part) const {
+    const int index = static_cast<int>(part * FAR_INT8_KEYS) + own_token();
+    const Row row = head.row(smaller(index, head.rows() - 1));
+    Token query(row.in(problem_.q), problem_.head_size);
+    const float shift = problem_.lse ? query.dot(head.centre<kHeadSize>(FAR_KEY_CENTRE)) * problem_.score_scale : 0.0f;
+    query.subtract(head.query_centre<kHeadSize>());
+    query.rotate();
+    const float scale = query.template scale<1>(FAR_LEAST_RANGE);
+    if (index >= head.rows()) return;
+
+    const i64 output = row.output_index(problem_);
+    FAR_UNROLL for (int i = 0; i < Token::kChunks; i++) {
+      store_as(args_.queries + output * kHeadSize + Token::chunk_index(i) * kChunkBytes,
+               query.bytes(i, fast_reciprocal(scale)));
+    }
+    if (is_first_half()) args_.row_terms[output] = {scale * problem_.score_scale * (kHeadSize * kLog2e), shift};
+  }
+
+  struct Source {
+    const char *k, *v;
+    float bias;  // -inf for a key that is hidden, or past the last.
+  };
+
+  FAR_DEVICE Source source_of(const Head &head, int place) const {
+    const auto of_key = [&](int key, float bias) -> Source {
+      return {head.key(key).in(problem_.k), head.key(key).in(problem_.v), bias};
+    };
+    if (!args_.key_order) {
+      return place < problem_.key_length ? of_key(place, head.key_bias<kDtype>(place)) : of_key(0, -kInfinity);
+    }
+    const int summaries = problem_.order.summary_keys, keys = problem_.sequences.key_lengths[head.batch()] - summaries;
+    if (place < summaries) {
+      const Row summary = head.key(place);
+      return {summary.in(args_.summary_k), summary.in(args_.summary_v),
+              place < keys / FAR_CLUSTER ? FAR_LOG_CLUSTER : -kInfinity};
+    }
+    if (place - summaries >= keys) return of_key(0, -kInfinity);
+    return of_key(args_.key_order[u64{head.index()} * problem_.key_length + (place - summaries)], 0.0f);
+  }
+
+  FAR_DEVICE void take_step(const Head &head, u32 step) const {
+    const Source source = source_of(head, static_cast<int>(step * FAR_INT8_KEYS) + own_token());
+    const bool is_present = source.bias != -kInfinity;
+    char *const tile = args_.tiles + (u64{head.stored_index()} * args_.steps + step) * (2 * FAR_INT8_KEYS * kHeadSize);
+    const auto terms = [&](int shared) { return args_.step_terms + u64{head.index() + shared} * args_.steps + step; };
+
+    const float value_scale = take_values(head, source.v, is_present, tile + FAR_INT8_KEYS * kHeadSize);
+    Token key(source.k, problem_.head_size);
+    key.subtract(head.centre<kHeadSize>(FAR_KEY_CENTRE), is_present);
+    FAR_KEEP_LOOP for (int shared = 0; shared < problem_.shared_heads; shared++) {
+      const float logit = key.dot(head.query_centre<kHeadSize>() + shared * kHeadSize) * problem_.score_scale;
+      if (!is_first_half()) continue;
+      terms(shared)->biases[own_token()] = add_bias(logit * kLog2e + fast_log2(value_scale), source.bias);
+      terms(shared)->inverse_value_scales[own_token()] = fast_reciprocal(value_scale);
+    }
+    key.rotate();
+    const float scale = key.template scale<FAR_KEY_GROUP>(FAR_LEAST_RANGE);
+    FAR_UNROLL for (int i = 0; i < Token::kChunks; i++) {
+      const u32 chunk = Token::chunk_index(i);
+      store_as(
+          tile + chunk / kSquareChunks * kSquareBytes + Unit::slot(own_token(), chunk % kSquareChunks) * kChunkBytes,
+          key.bytes(i, fast_reciprocal(scale)));
+    }
+    FAR_KEEP_LOOP for (int shared = static_cast<int>(lane_index()); shared < problem_.shared_heads;
+                       shared += FAR_WAVE_SIZE) {
+      terms(shared)->key_scales[wave_index()] = scale;
+    }
+  }
+
+  // Returns the token's scale. The bytes are transposed through LDS: a lane then takes four channels of its wave's
+  // keys.
+  FAR_DEVICE float take_values(const Head &head, const char *address, bool is_present, char *squares) const {
+    FAR_LDS Memory memory;
+    Token value(address, problem_.value_head_size);
+    if (thread_index() < kHeadSize) {
+      memory.inverse_units[thread_index()] = fast_reciprocal(head.centre<kHeadSize>(FAR_VALUE_UNITS)[thread_index()]);
+    }
+    workgroup_barrier();
+    value.subtract(head.centre<kHeadSize>(FAR_VALUE_CENTRE), is_present);
+    value.combine(memory.inverse_units, [](float own, float inverse) { return own * inverse; });
+    const float scale = value.template scale<1>(FAR_LEAST_VALUE_RANGE);
+    FAR_UNROLL for (int i = 0; i < Token::kChunks; i++) {
+      store_as(&memory.words[own_token()][Token::chunk_index(i) * 4],
+               value.bytes(i, fast_reciprocal(scale), FAR_VALUE_OFFSET));
+    }
+    workgroup_barrier();
+    if (lane_index() >= kRowWords) return scale;
+
+    Chunk channels[kWordBytes];
+    FAR_UNROLL for (int word = 0; word < 4; word++) {
+      Chunk keys;
+      FAR_UNROLL for (int i = 0; i < 4; i++) keys[i] =
+          memory.words[wave_index() * kChunkBytes + 4 * word + i][lane_index()];
+      const Chunk turned = transposed_bytes(keys);
+      FAR_UNROLL for (int c = 0; c < kWordBytes; c++) channels[c][word] = turned[c];
+    }
+    FAR_UNROLL for (int c = 0; c < kWordBytes; c++) {
+      const u32 channel = lane_index() * kWordBytes + c;
+      store_as(squares + channel / kSquareSide * kSquareBytes +
+                   Unit::slot(channel % kSquareSide, wave_index()) * kChunkBytes,
+               channels[c]);
+    }
+    return scale;
+  }
+
+  const far_int8_kernel_args &args_;
+  const far_forward_kernel_args &problem_;
+};
+
+}  // namespace far

@@ -1,0 +1,96 @@
+// A token of Q, K or V on its way to bytes. Two neighbouring lanes hold it, and take its chunks of bytes in turn.
+#pragma once
+
+#include "common/lanes.h"
+#include "int8/bytes.h"
+#include "int8/heads.h"
+#include "int8/unit.h"
+
+namespace far {
+
+template <Dtype kDtype, int kHeadSize>
+class Token {
+  static constexpr int kValues = kHeadSize / 2;
+
+ public:
+  static constexpr int kChunks = kValues / kChunkBytes;
+  FAR_DEVICE static u32 chunk_index(int own) { return 2 * own + thread_index() % 2; }
+
+  FAR_DEVICE Token(const char *address, int size) {
+    FAR_UNROLL for (int i = 0; i < kValues; i += kPiece) load_piece<kDtype>(values_ + i, address, channel(i), size);
+  }
+
+  // value = change(value, the same channel of `row`)
+  template <class Change>
+  FAR_DEVICE void combine(const float *row, Change change) {
+    FAR_UNROLL for (int i = 0; i < kValues; i += 4) {
+      const auto four = load_as<Vector<float, 4>>(row + channel(i));
+      FAR_UNROLL for (int j = 0; j < 4; j++) values_[i + j] = change(values_[i + j], four[j]);
+    }
+  }
+
+  // A token that is not `present` becomes zeros, whatever it held.
+  FAR_DEVICE void subtract(const float *centre, bool present = true) {
+    combine(centre, [&](float value, float other) { return present ? value - other : 0.0f; });
+  }
+
+  FAR_DEVICE float dot(const float *row) {
+    float sum = 0.0f;
+    combine(row, [&](float value, float other) {
+      sum = __builtin_fmaf(value, other, sum);
+      return value;
+    });
+    return sum + from_lane_xor(sum, 1);
+  }
+
+  // Random signs and then a Hadamard matrix, which spread a large channel over all. Products of two such tokens are
+  // 1 / kHeadSize of what they were.
+  FAR_DEVICE void rotate() {
+    const float factor = 1.0f / kHeadSize, side = thread_index() % 2 ? -1.0f : 1.0f;
+    FAR_UNROLL for (int i = 0; i < kValues; i++) {
+      const float sign = 0x9e3779b97f4a7c15 >> i & 1 ? -factor : factor;
+      values_[i] *= 0xbf58476d1ce4e5b9 >> i & 1 ? sign * side : sign;
+    }
+    FAR_UNROLL for (int bit = 1; bit < kValues; bit *= 2) {
+      FAR_UNROLL for (int i = 0; i < kValues; i++) {
+        if (i & bit) continue;
+        const float first = values_[i], second = values_[i + bit];
+        values_[i] = first + second;
+        values_[i + bit] = first - second;
+      }
+    }
+    FAR_UNROLL for (int i = 0; i < kValues; i++) values_[i] = values_[i] * side + from_lane_xor(values_[i], 1);
+  }
+
+  // What a byte counts, in kTokens neighbouring tokens. Compared as bits, a NaN is the largest, and is not lost.
+  template <u32 kTokens>
+  FAR_DEVICE float scale(float least_range) const {
+    u32 largest = bits_as<u32>(least_range);
+    FAR_UNROLL for (int i = 0; i < kValues; i++) largest = larger(largest, bits_as<u32>(values_[i]) & 0x7fffffff);
+    FAR_UNROLL for (u32 lanes = 1; lanes < 2 * kTokens; lanes *= 2) {
+      largest = larger(largest, word_from_lane_xor(largest, lanes));
+    }
+    return bits_as<float>(largest) * (1.0f / int{FAR_LARGEST_BYTE});
+  }
+
+  // Rounded to nearest, by a sum whose last bit counts 1.
+  FAR_DEVICE Chunk bytes(int own_chunk, float inverse_scale, int offset = 0) const {
+    Chunk chunk, sums[kChunkBytes / kWordBytes];
+    FAR_UNROLL for (int i = 0; i < kChunkBytes; i++) {
+      const float sum = __builtin_fmaf(values_[own_chunk * kChunkBytes + i], inverse_scale,
+                                       kScoreOrigin + static_cast<float>(offset));
+      sums[i / kWordBytes][i % kWordBytes] = bits_as<u32>(sum);
+    }
+    FAR_UNROLL for (int word = 0; word < 4; word++) chunk[word] = low_bytes(sums[word]);
+    return chunk;
+  }
+
+ private:
+  FAR_DEVICE static int channel(int own) {
+    return static_cast<int>(chunk_index(own / kChunkBytes)) * kChunkBytes + own % kChunkBytes;
+  }
+
+  float values_[kValues];
+};
+
+}  // namespace far
