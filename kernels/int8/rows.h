@@ -74,7 +74,7 @@ class Int8Rows {
     float step_max[kRows], growth[kRows], sums[kRows][kIssueWidth] = {};
     bool is_unusual = false;
     for_each_row([&](int r) {
-      step_max[r] = exponentiate(r);
+      step_max[r] = subtract_max(r);
       growth[r] = step_max[r] - max_[r];
       is_unusual |= growth[r] > kMostGrowth || max_[r] < kSaturated;
     });
@@ -89,14 +89,16 @@ class Int8Rows {
     FAR_UNROLL for (int first = 0; first < kColumns; first += 4) {
       const auto inverse_scales = load_as<Four>(terms.inverse_value_scales + Unit::first_column() + first);
       for_each_row([&](int r) {
+        Four four;
+        FAR_UNROLL for (int i = 0; i < 4; i++) four[i] = fast_exp2(logit(r, first + i));
+        keep_together(four);
         FAR_UNROLL for (int i = 0; i < 4; i++) {
-          float &sum = sums[r][i % kIssueWidth];
-          sum = __builtin_fmaf(logit(r, first + i), inverse_scales[i], sum);
+          sums[r][i % kIssueWidth] = __builtin_fmaf(four[i], inverse_scales[i], sums[r][i % kIssueWidth]);
         }
+        weights[r][first / 4] = rounded(four);
       });
     }
     for_each_row([&](int r) {
-      FAR_UNROLL for (int word = 0; word < kColumns / kWordBytes; word++) weights[r][word] = rounded(logits_[r][word]);
       u32 bytes = 0;
       FAR_UNROLL for (int word = 0; word < kColumns / kWordBytes; word++) bytes = add_bytes(weights[r][word], bytes);
       const float factor = fast_exp2(growth[r]);
@@ -146,9 +148,9 @@ class Int8Rows {
     }
   }
 
-  // Turns a row's logits into weights, and returns their maximum. Each group subtracts that as its own logits carry it,
+  // Returns the maximum of a row's logits. Each group subtracts that as its own logits carry it,
   // so at any size of the scores the largest weight is exactly 1.
-  FAR_DEVICE float exponentiate(int r) {
+  FAR_DEVICE float subtract_max(int r) {
     float carried[kGroups], tops[kGroups], max = kLowest;
     FAR_UNROLL for (int c = 0; c < kColumns; c++) {
       float &own = carried[c / FAR_KEY_GROUP];
@@ -163,10 +165,6 @@ class Int8Rows {
     FAR_UNROLL for (int g = 0; g < kGroups; g++) offsets[g] = spread(carried[g] + (max - tops[g]));
     FAR_UNROLL for (int c = 0; c < kColumns; c++) {
       set_logit(r, c, logit(r, c) - offsets[c / FAR_KEY_GROUP][c % kIssueWidth]);
-      if (c % 4 == 3) keep_together(logits_[r][c / 4]);
-    }
-    FAR_UNROLL for (int c = 0; c < kColumns; c++) {
-      set_logit(r, c, fast_exp2(logit(r, c)));
       if (c % 4 == 3) keep_together(logits_[r][c / 4]);
     }
     return max;
@@ -187,20 +185,19 @@ class Int8Rows {
     FAR_UNROLL for (int c = 0; c < kSquares * kColumns; c++) out_[r][c / 4][c % 4] *= shrink;
   }
 
-  // A row that a finite mask hides wholly averages its values, so its weights need the scales that its logits lost.
-  // Returns the logarithm of what they are then divided by.
+  // A row that a finite mask hides wholly averages its values, so its logits need the scales that they lost. Returns
+  // their new maximum, and subtracts it.
   FAR_DEVICE float restore_value_scales(int r, const far_step_terms &terms) {
     const bool has_lost = max_[r] < kSaturated;
-    float largest = FAR_LEAST_RANGE;
+    float max = kLowest;
     FAR_UNROLL for (int c = 0; c < kColumns; c++) {
-      const float scale = fast_reciprocal(terms.inverse_value_scales[fresh(Unit::first_column()) + c]);
-      set_logit(r, c, has_lost ? logit(r, c) * scale : logit(r, c));
-      largest = fast_max(largest, logit(r, c));
+      const float inverse_scale = terms.inverse_value_scales[fresh(Unit::first_column()) + c];
+      set_logit(r, c, logit(r, c) - (has_lost ? fast_log2(inverse_scale) : 0.0f));
+      max = fast_max(max, logit(r, c));
     }
-    largest = Unit::row_max(largest);
-    const float factor = has_lost ? fast_reciprocal(largest) : 1.0f;
-    FAR_UNROLL for (int c = 0; c < kColumns; c++) set_logit(r, c, logit(r, c) * factor);
-    return has_lost ? fast_log2(largest) : 0.0f;
+    max = Unit::row_max(max);
+    FAR_UNROLL for (int c = 0; c < kColumns; c++) set_logit(r, c, logit(r, c) - max);
+    return max;
   }
 
   FAR_DEVICE void store_output(int r, char *row, int channels, const Head &head, float sum, float offset) const {
@@ -227,7 +224,7 @@ class Int8Rows {
   float byte_sums_[kRows] = {};  // and as the product takes them, for V's offset.
   Four out_[kRows][kSquares * kColumns / 4] = {};
 
-  // This step's: its logits and then its weights, what takes scores to logits, and what takes sums to out_.
+  // This step's: its logits, what takes scores to logits, and what takes sums to out_.
   Four logits_[kRows][kColumns / 4];
   Spread scales_[kRows][kGroups], factors_[kRows];
 };
