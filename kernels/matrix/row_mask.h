@@ -100,8 +100,11 @@ class StagedRowMask : LoadedRowMask<S> {
         const int left = kIsWhole ? kChunkBytes : (args_.key_length - key) * kWidth - offset;
         char *const destination = staged_row(q, r) + own + further;
         const char *const source = rows[q][r] + (key * kWidth + offset);
-        if (kIsWhole || left >= kChunkBytes) return M::ChunkCopy::start(destination, source, true);
-        FAR_KEEP_LOOP for (int byte = 0; byte < left; byte++) destination[byte] = source[byte];
+        if (left >= kChunkBytes) {
+          M::ChunkCopy::start(destination, source, true);
+        } else if constexpr (!kIsWhole) {
+          FAR_KEEP_LOOP for (int byte = 0; byte < left; byte++) destination[byte] = source[byte];
+        }
       });
     };
     FAR_UNROLL for (int pass = 0; pass < kStepBytes / kPassBytes; pass++) copy_pass(pass * kPassBytes);
