@@ -259,7 +259,7 @@ ROUTINE void differentiate_panel(const far_cpu_plan *plan, const far_cpu_task *b
   if (drops && !capped) differentiate(plan, s, panel, keys, in_tile.begin, first_row, true, false);
   if (drops && capped) differentiate(plan, s, panel, keys, in_tile.begin, first_row, true, true);
   if (block->makes_q_gradient)
-    add_weighted_values(panel->q_sums, s->scores, width, s->keys_as_values, in_tile, s->ones);
+    add_weighted_values(panel->q_sums, s->scores, width, s->keys_as_values, in_tile, s->ones, NULL);
 }
 
 /* ---- A strip and a tile ---- */

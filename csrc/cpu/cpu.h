@@ -19,7 +19,7 @@ static inline far_grouping_cost far_cpu_grouping_cost(const far_forward_args *ar
   return (far_grouping_cost){.per_token = 120}; /* Measured with AVX2, at both head sizes. */
 }
 
-static inline bool far_cpu_int8_pays(const far_forward_args *args) { return !args; }
+bool far_cpu_int8_pays(const far_forward_args *args);
 
 far_status far_cpu_append(const far_append_args *args, const char **kernel, far_error *error);
 

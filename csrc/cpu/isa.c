@@ -41,7 +41,8 @@ static far_cpu_isa detect_isa(void) {
   if (!has_all(state, zmm_state) || !has_all(extended.ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL)) {
     return FAR_CPU_AVX2;
   }
-  return extended.eax >= 1 && has_all(read_cpuid(7, 1).eax, avx512_bf16) ? FAR_CPU_AVX512_BF16 : FAR_CPU_AVX512;
+  const bool has_bf16 = extended.eax >= 1 && has_all(read_cpuid(7, 1).eax, avx512_bf16);
+  return has_bf16 && has_all(extended.ecx, bit_AVX512VNNI) ? FAR_CPU_AVX512_BF16 : FAR_CPU_AVX512;
 }
 #else
 static far_cpu_isa detect_isa(void) { return FAR_CPU_PORTABLE; }

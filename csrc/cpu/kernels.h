@@ -30,12 +30,15 @@ typedef struct far_cpu_sparse_kernel {
 
 /* By far_cpu_method. */
 extern const far_cpu_kernel far_cpu_kernels_portable[FAR_CPU_METHODS];
-extern const far_cpu_sparse_kernel far_cpu_grouping_portable, far_cpu_sparse_portable;
+extern const far_cpu_sparse_kernel far_cpu_grouping_portable, far_cpu_sparse_portable, far_cpu_sparse_int8_portable;
+extern const far_cpu_kernel far_cpu_int8_portable;
 #if defined(__x86_64__)
 extern const far_cpu_kernel far_cpu_kernels_avx2[FAR_CPU_METHODS], far_cpu_kernels_avx512[FAR_CPU_METHODS];
 extern const far_cpu_kernel far_cpu_kernels_avx512_bf16[FAR_CPU_METHODS]; /* For bf16 only, and not for decoding. */
 extern const far_cpu_sparse_kernel far_cpu_grouping_avx2, far_cpu_grouping_avx512;
 extern const far_cpu_sparse_kernel far_cpu_sparse_avx2, far_cpu_sparse_avx512, far_cpu_sparse_avx512_bf16;
+extern const far_cpu_kernel far_cpu_int8_avx512;
+extern const far_cpu_sparse_kernel far_cpu_sparse_int8_avx512;
 #endif
 
 #endif

@@ -7,9 +7,11 @@
 #include "cpu/vector_avx512.h"
 
 #include "cpu/backward.h"
+#include "cpu/panel_softmax.h"
 #include "cpu/sparse.h"
 #include "cpu/tiled.h"
 
-const far_cpu_kernel far_cpu_kernels_avx512_bf16[FAR_CPU_METHODS] = {TILED_KERNEL("avx512"), BACKWARD_KERNEL("avx512")};
-const far_cpu_sparse_kernel far_cpu_sparse_avx512_bf16 = SPARSE_KERNEL("avx512");
+const far_cpu_kernel far_cpu_kernels_avx512_bf16[FAR_CPU_METHODS] = {[FAR_CPU_TILED] = TILED_KERNEL("forward_avx512"),
+                                                                     BACKWARD_KERNEL("avx512")};
+const far_cpu_sparse_kernel far_cpu_sparse_avx512_bf16 = SPARSE_KERNEL("sparse_avx512");
 #endif

@@ -1,13 +1,16 @@
 /* The register-blocked matrix product behind scores and outputs.
  *
- * Its operands are 32-bit words: one fp32 number each, or with BF16_PAIRS two bf16 numbers that are neighbours along
- * the summed axis. */
+ * Its operands are 32-bit words: one fp32 number each, with BF16_PAIRS two bf16 numbers that are neighbours along the
+ * summed axis, or with BYTE_QUADS four bytes. Those are signed in `words`, and unsigned in `vectors`. */
 #ifndef FAR_CPU_MULTIPLY_H
 #define FAR_CPU_MULTIPLY_H
 
 #include "cpu/vector.h"
 
-#if defined(BF16_PAIRS)
+#if defined(BYTE_QUADS)
+#define WORD_ELEMENTS 4
+INLINE vec multiply_words(vec a, vec b, vec addend) { return (vec)dot_bytes((ivec)a, (uvec)b, (ivec)addend); }
+#elif defined(BF16_PAIRS)
 #define WORD_ELEMENTS 2
 INLINE vec multiply_words(vec a, vec b, vec addend) { return vec_dot_pairs(a, b, addend); }
 INLINE vec add_words(vec a, vec addend) { return vec_dot_pairs(a, (vec)((uvec){0} + 0x3f803f80U), addend); } /* Ones. */
@@ -33,8 +36,17 @@ typedef struct product {
   int64_t vector_pitch;
   int64_t lines, steps, width; /* The width counts vectors. There is at least one step. */
   const vec *factors;
+  const vec *units; /* With BYTE_QUADS: what a sum counts in, for each vector. */
   bool accumulate;
 } product;
+
+INLINE vec value_of_sum(const product *p, vec sum, int64_t v) {
+#if defined(BYTE_QUADS)
+  return __builtin_convertvector((ivec)sum, vec) * p->units[v];
+#else
+  return (void)p, (void)v, sum;
+#endif
+}
 
 /* `lines` and `width` are constants. */
 INLINE void multiply_block(const product *p, int64_t first_line, int lines, int64_t first_vector, int width) {
@@ -64,7 +76,8 @@ INLINE void multiply_block(const product *p, int64_t first_line, int lines, int6
     const vec factor = factors[v];
     UNROLL for (int line = 0; line < lines; line++) {
       vec *target = &result[line * result_pitch + v];
-      *target = accumulate ? vec_fma(*target, factor, sums[line][v]) : sums[line][v] * factor;
+      const vec sum = value_of_sum(p, sums[line][v], first_vector + v);
+      *target = accumulate ? vec_fma(*target, factor, sum) : sum * factor;
     }
   }
 }

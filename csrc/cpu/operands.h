@@ -54,7 +54,7 @@ INLINE void store_lanes_as_words(float *target, vec values) {
   __builtin_memcpy(target, &bits, sizeof bits);
 }
 
-#else
+#elif !defined(BYTE_QUADS) /* See bytes.h. */
 
 INLINE vec load_words(const char *token, int32_t dtype, int64_t v, int64_t size) {
   return load_elements(token, dtype, v * LANES, size);

@@ -81,16 +81,6 @@ ROUTINE void describe_panel(const far_cpu_plan *plan, const far_cpu_task *task, 
   }
 }
 
-/* Fills the v-th vector of each line with a word of LANES tokens. It writes word_vectors(size) * LANES lines. */
-ROUTINE void load_transposed(panel_line *lines, int64_t v, const char *const *tokens, int32_t dtype, int64_t size) {
-  for (int64_t part = 0; part < word_vectors(size); part++) {
-    vec block[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) block[i] = load_words(tokens[i], dtype, part, size);
-    vec_transpose(block);
-    UNROLL for (int i = 0; i < LANES; i++) lines[part * LANES + i][v] = block[i];
-  }
-}
-
 /* Turns the v-th vector of `vectors * LANES` lines into [LANES, vectors]. */
 INLINE void transpose_to_rows(vec *rows, panel_line *lines, int64_t v, int64_t vectors) {
   for (int64_t part = 0; part < vectors; part++) {
@@ -98,6 +88,17 @@ INLINE void transpose_to_rows(vec *rows, panel_line *lines, int64_t v, int64_t v
     UNROLL for (int i = 0; i < LANES; i++) block[i] = lines[part * LANES + i][v];
     vec_transpose(block);
     UNROLL for (int i = 0; i < LANES; i++) rows[i * vectors + part] = block[i];
+  }
+}
+
+#if !defined(BYTE_QUADS)
+/* Fills the v-th vector of each line with a word of LANES tokens. It writes word_vectors(size) * LANES lines. */
+ROUTINE void load_transposed(panel_line *lines, int64_t v, const char *const *tokens, int32_t dtype, int64_t size) {
+  for (int64_t part = 0; part < word_vectors(size); part++) {
+    vec block[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) block[i] = load_words(tokens[i], dtype, part, size);
+    vec_transpose(block);
+    UNROLL for (int i = 0; i < LANES; i++) lines[part * LANES + i][v] = block[i];
   }
 }
 
@@ -112,6 +113,7 @@ INLINE void stage_tile_of(const far_forward_args *args, const far_cpu_task *task
     left.begin += run.count;
   }
 }
+#endif
 
 /* result[key, row] = factor * the product of the row with each of `keys`, counted within a tile staged as keys. */
 INLINE void multiply_by_keys(panel_line *result, panel_line *rows, int64_t width, staged_tile tile, far_span keys,
@@ -128,12 +130,13 @@ INLINE void multiply_by_keys(panel_line *result, panel_line *rows, int64_t width
                       .lines = span_length(keys),
                       .steps = divide_up(tile.head_size, WORD_ELEMENTS),
                       .width = width,
-                      .factors = factors});
+                      .factors = factors,
+                      .units = factors});
 }
 
 /* sums[channel, row] = rescale[row] * itself + the weighted sum of `keys`, counted within a tile staged as values. */
 INLINE void add_weighted_values(panel_line *sums, panel_line *weights, int64_t width, staged_tile tile, far_span keys,
-                                const vec *rescale) {
+                                const vec *rescale, const vec *units) {
   multiply(&(product){.result = (vec *)sums,
                       .result_pitch = PANEL_VECTORS,
                       .words = (const float *)(tile.words + keys.begin / WORD_ELEMENTS * tile.pitch),
@@ -145,6 +148,7 @@ INLINE void add_weighted_values(panel_line *sums, panel_line *weights, int64_t w
                       .steps = divide_up(span_length(keys), WORD_ELEMENTS),
                       .width = width,
                       .factors = rescale,
+                      .units = units,
                       .accumulate = true});
 }
 

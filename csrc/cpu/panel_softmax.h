@@ -1,58 +1,51 @@
-/* The online softmax of a task's panels, from their queries to their rows' states. */
+/* The steps of panel_state.h for exact attention: the online softmax. */
 #ifndef FAR_CPU_PANEL_SOFTMAX_H
 #define FAR_CPU_PANEL_SOFTMAX_H
 
-#include "cpu/panel.h"
-#include "cpu/results.h"
-#include "cpu/scratch.h"
+#include "cpu/panel_state.h"
 
-typedef struct panel_state {
-  panel_line maximum, sum, rounded_sum;
-  row_panel layout;
-  panel_line *queries; /* [words of head_size] */
-  panel_line *outputs; /* [value_head_size], not normalised. */
-} panel_state;
-
-typedef struct tiled_scratch {
-  int64_t query_vectors, output_vectors; /* The vectors of one row, before transposing. */
-  panel_state *panels;
-  panel_line *queries, *outputs; /* Of all panels. */
-  panel_line *scores;            /* [key tile]; probabilities replace them in place. */
-  staged_tile keys, values;
-  key_biases *biases; /* NULL unless all rows share the mask. */
-  vec *finished;      /* [LANES, output_vectors] */
-} tiled_scratch;
-
-INLINE tiled_scratch carve_tiled_scratch(const far_cpu_plan *plan, scratch_arena *arena) {
-  const int64_t panels = divide_up(min_of(plan->block_rows, plan->rows), PANEL_ROWS);
-  tiled_scratch s = {.query_vectors = word_vectors(plan->args->head_size),
-                     .output_vectors = divide_up(plan->args->value_head_size, LANES)};
-  s.panels = carve(arena, panels, sizeof(panel_state));
-  s.queries = carve(arena, panels * s.query_vectors * LANES, sizeof(panel_line));
-  s.outputs = carve(arena, panels * s.output_vectors * LANES, sizeof(panel_line));
-  s.scores = carve(arena, FAR_CPU_KEY_TILE, sizeof(panel_line));
-  s.keys = carve_as_keys(arena, FAR_CPU_KEY_TILE, plan->args->head_size);
-  s.values = carve_as_values(arena, FAR_CPU_KEY_TILE, plan->args->value_head_size);
-  if (is_key_mask(plan)) s.biases = carve(arena, 1, sizeof(key_biases));
-  s.finished = carve(arena, LANES * s.output_vectors, sizeof(vec));
-  return s;
+INLINE void begin_head(const far_cpu_plan *plan, tiled_scratch *s, int64_t head, bool ordered) {
+  (void)plan, (void)s, (void)head, (void)ordered;
 }
 
-/* The panel's layout has its places and its width. */
-ROUTINE void start_panel(const far_forward_args *args, const tiled_scratch *s, int64_t index) {
-  panel_state *panel = &s->panels[index];
-  panel->queries = s->queries + index * s->query_vectors * LANES;
-  panel->outputs = s->outputs + index * s->output_vectors * LANES;
-  for (int64_t v = 0; v < panel->layout.width; v++) {
-    const char *tokens[LANES];
-    for (int lane = 0; lane < LANES; lane++) {
-      tokens[lane] = token_address(&args->q, args->dtype, panel->layout.places[v * LANES + lane]);
-    }
-    load_transposed(panel->queries, v, tokens, args->dtype, args->head_size);
-    panel->maximum[v] = vec_splat(INITIAL_MAXIMUM);
-    panel->sum[v] = panel->rounded_sum[v] = vec_splat(0);
-    for (int64_t i = 0; i < s->output_vectors * LANES; i++) panel->outputs[i][v] = vec_splat(0);
+INLINE void restore_output(const tiled_scratch *s, vec *output, float sum) { (void)s, (void)output, (void)sum; }
+
+INLINE void load_queries(const far_forward_args *args, const tiled_scratch *s, panel_state *panel, int64_t v,
+                         const char *const *tokens) {
+  (void)s;
+  load_transposed(panel->queries, v, tokens, args->dtype, args->head_size);
+  measure_queries(args, &panel->layout, panel->queries, v);
+}
+
+INLINE void stage_task_keys(const far_forward_args *args, const far_cpu_task *task, const tiled_scratch *s,
+                            far_span keys) {
+  stage_tile_of(args, task, &args->k, keys, s->keys, false);
+  stage_tile_of(args, task, &args->v, keys, s->values, true);
+}
+
+INLINE void stage_runs(const tiled_scratch *s, token_run keys, token_run values) {
+  stage_keys(s->keys.words, s->keys.pitch, keys);
+  stage_values(s->values.words, s->values.pitch, values);
+}
+
+INLINE void stage_listed(const tiled_scratch *s, const head_side *keys, const head_side *values, const int32_t *tokens,
+                         int64_t count) {
+  const int32_t dtype = keys->plan->args->dtype;
+  for (int64_t i = 0; i < count; i++) {
+    prefetch_bytes(token_of(values, tokens[i]), values->token_bytes);
+    stage_keys(s->keys.words + i * s->keys.pitch, s->keys.pitch,
+               (token_run){token_of(keys, tokens[i]), 0, 1, s->keys.head_size, dtype});
   }
+  for (int64_t first = 0; first < count; first += WORD_ELEMENTS) {
+    const char *word[WORD_ELEMENTS] = {0};
+    for (int64_t i = 0; i < WORD_ELEMENTS && first + i < count; i++) word[i] = token_of(values, tokens[first + i]);
+    stage_value_word(s->values.words + first / WORD_ELEMENTS * s->values.pitch, word, dtype, s->values.head_size);
+  }
+}
+
+INLINE void score_tile(const far_forward_args *args, const tiled_scratch *s, const panel_state *panel,
+                       far_span staged) {
+  multiply_by_keys(s->scores, panel->queries, panel->layout.width, s->keys, staged, args->softmax_scale);
 }
 
 /* One online-softmax step for `width` vectors of rows, a constant. Replaces the scores with words of probabilities,
@@ -86,9 +79,7 @@ INLINE void softmax_columns(panel_state *panel, panel_line *scores, int64_t word
 
 ROUTINE void softmax_tile(panel_state *panel, panel_line *scores, int64_t keys, vec *rescale) {
   const int64_t words = divide_up(keys, WORD_ELEMENTS);
-  for (int64_t key = keys; key < words * WORD_ELEMENTS; key++) {
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) scores[key][v] = vec_splat(HIDDEN_SCORE);
-  }
+  hide_spare_keys(scores, keys);
   if (panel->layout.width == PANEL_VECTORS) {
     softmax_columns(panel, scores, words, rescale, 0, PANEL_VECTORS);
   } else {
@@ -96,12 +87,29 @@ ROUTINE void softmax_tile(panel_state *panel, panel_line *scores, int64_t keys, 
   }
 }
 
-/* Call it for a panel's rows in order. The state lasts until the next call. */
-INLINE row_state next_row_state(const tiled_scratch *s, const panel_state *panel, int64_t row) {
-  const int64_t v = row / LANES, lane = row % LANES;
-  if (lane == 0) transpose_to_rows(s->finished, panel->outputs, v, s->output_vectors);
-  return (row_state){s->finished + lane * s->output_vectors, panel->maximum[v][lane], panel->sum[v][lane],
-                     panel->rounded_sum[v][lane]};
+/* Zeroes the dropped probabilities within their words. */
+ROUTINE void drop_tile(const row_panel *panel, panel_line *words, far_span keys, uint32_t threshold) {
+  const int bits = 32 / WORD_ELEMENTS;
+  for (int64_t v = 0; v < panel->width; v++) {
+    const lane_seeds seeds = panel->seeds[v];
+    ivec key = (ivec){0} + (int32_t)keys.begin;
+    for (int64_t word = 0; word * WORD_ELEMENTS < span_length(keys); word++) {
+      uvec kept = {0};
+      UNROLL for (int i = 0; i < WORD_ELEMENTS; i++, key += 1) {
+        kept |= (uvec)kept_lanes(&seeds, key, threshold) >> (32 - bits) << (i * bits);
+      }
+      words[word][v] = keep((ivec)kept, words[word][v]);
+    }
+  }
+}
+
+INLINE void weigh_tile(const far_forward_args *args, const tiled_scratch *s, panel_state *panel, far_span staged,
+                       int64_t first_key) {
+  const int64_t count = span_length(staged);
+  panel_line rescale;
+  softmax_tile(panel, s->scores, count, rescale);
+  if (has_dropout(args)) drop_tile(&panel->layout, s->scores, span_at(first_key, count), far_dropout_threshold(args));
+  add_weighted_values(panel->outputs, s->scores, panel->layout.width, s->values, staged, rescale, NULL);
 }
 
 #endif

@@ -17,16 +17,19 @@ typedef struct schedule {
   bool sums_like_backward; /* See far_cpu_plan. */
 } schedule;
 
-static const far_cpu_kernel *choose_kernel(far_cpu_isa isa, far_cpu_method method, int32_t dtype) {
+static const far_cpu_kernel *choose_kernel(far_cpu_isa isa, far_cpu_method method, const far_forward_args *args) {
 #if defined(__x86_64__)
-  if (isa >= FAR_CPU_AVX512_BF16 && dtype == FAR_BFLOAT16 && method != FAR_CPU_DECODE) {
+  if (isa >= FAR_CPU_AVX512_BF16 && args->int8 != FAR_NO_INT8) return &far_cpu_int8_avx512;
+#endif
+  if (args->int8 != FAR_NO_INT8) return &far_cpu_int8_portable;
+#if defined(__x86_64__)
+  if (isa >= FAR_CPU_AVX512_BF16 && args->dtype == FAR_BFLOAT16 && method != FAR_CPU_DECODE) {
     return &far_cpu_kernels_avx512_bf16[method];
   }
   if (isa >= FAR_CPU_AVX512) return &far_cpu_kernels_avx512[method];
   if (isa >= FAR_CPU_AVX2) return &far_cpu_kernels_avx2[method];
 #else
   (void)isa;
-  (void)dtype;
 #endif
   return &far_cpu_kernels_portable[method];
 }
@@ -146,7 +149,7 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
   schedule s = {.plans = malloc(plan_bytes)};
   if (!s.plans) return far_cpu_out_of_memory(plan_bytes, "planning", error);
   for (far_cpu_method method = 0; method < FAR_CPU_METHODS; method++) {
-    s.kernels[method] = choose_kernel(isa, method, args->dtype);
+    s.kernels[method] = choose_kernel(isa, method, args);
   }
   far_cpu_clear_stray_rows(args, gradients);
   make_plans(&s, args, gradients, entries);
@@ -160,6 +163,19 @@ static far_status run_pass(const far_forward_args *args, const far_backward_args
   *kernel = s.kernels[s.count > 0 ? s.plans[0].method : idle_method]->names[args->dtype];
   free(s.plans);
   return status;
+}
+
+/* Measured on a Zen 5. Each task finds its centres and quantises the keys that it reads, and Q and K are padded to 64
+ * or 128 channels. bf16 has fast products of its own. */
+bool far_cpu_int8_pays(const far_forward_args *args) {
+  enum { FEWEST_TASK_ROWS = 256, TASKS_PER_THREAD = 4 };
+  far_cpu_isa isa;
+  if (far_cpu_choose_isa(&isa, NULL) != FAR_OK || isa < FAR_CPU_AVX512_BF16) return false;
+  const bool is_bf16 = args->dtype == FAR_BFLOAT16;
+  const int64_t tasks = args->threads > 1 ? args->threads * TASKS_PER_THREAD : 1;
+  const int64_t rows = min_of(args->query_length * far_group(args), far_rows(far_query_extents(args)) / tasks);
+  return rows >= FEWEST_TASK_ROWS && args->key_length >= (is_bf16 ? 1024 : 256) &&
+         8 * args->head_size >= (is_bf16 ? 7 : 4) * round_up(args->head_size, FAR_MAX_INT8_HEAD_SIZE / 2);
 }
 
 far_status far_cpu_forward(const far_forward_args *args, const char **kernel, far_error *error) {

@@ -37,7 +37,7 @@ far_cpu_plan far_cpu_start_plan(const far_forward_args *args, const far_backward
                        .keys = sequence.keys,
                        .group = args->query_heads / args->key_heads};
   plan.rows = plan.queries * plan.group;
-  plan.key_tile = args->block_mask.data ? FAR_MASK_BLOCK : FAR_CPU_KEY_TILE;
+  plan.key_tile = args->block_mask.data || args->int8 != FAR_NO_INT8 ? FAR_MASK_BLOCK : FAR_CPU_KEY_TILE;
   if (args->block_mask.data && args->block_mask.head_stride != 0) {
     plan.unfolded_rows = round_down(plan.queries, FAR_MASK_BLOCK) * plan.group;
   }
@@ -81,7 +81,8 @@ static void cut_rows(far_cpu_plan *plan, int64_t blocks) {
 
 static void cut_forward(far_cpu_plan *plan, double share, int64_t wanted_tasks) {
   const far_forward_args *args = plan->args;
-  plan->method = plan->rows <= MAX_DECODE_ROWS && !plan->sums_like_backward ? FAR_CPU_DECODE : FAR_CPU_TILED;
+  const bool may_decode = !plan->sums_like_backward && args->int8 == FAR_NO_INT8;
+  plan->method = plan->rows <= MAX_DECODE_ROWS && may_decode ? FAR_CPU_DECODE : FAR_CPU_TILED;
   split_keys(plan, share);
   const int64_t batch_splits = plan->batches * plan->splits;
   if (plan->method == FAR_CPU_DECODE) {

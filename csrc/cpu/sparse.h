@@ -4,7 +4,7 @@
 #define FAR_CPU_SPARSE_H
 
 #include "cpu/kernels.h"
-#include "cpu/panel_softmax.h"
+#include "cpu/panel_state.h"
 #include "cpu/routing.h"
 
 #define TILE_PANELS (FAR_SPARSE_ROWS / PANEL_ROWS)
@@ -51,30 +51,17 @@ ROUTINE void attend_tile(const sparse_task *t, int64_t tile, int64_t count, cons
   const tiled_scratch *s = &t->tiled;
   const far_span panels = span_block(tile, TILE_PANELS, t->panels), keys = span_at(0, count);
   for (panel_state *panel = s->panels + panels.begin; panel < s->panels + panels.end; panel++) {
-    const int64_t width = panel->layout.width;
-    panel_line rescale;
-    multiply_by_keys(s->scores, panel->queries, width, s->keys, keys, t->args->softmax_scale);
-    if (biases) add_key_biases(s->scores, width, biases, keys);
-    softmax_tile(panel, s->scores, count, rescale);
-    add_weighted_values(panel->outputs, s->scores, width, s->values, keys, rescale);
+    score_tile(t->args, s, panel, keys);
+    if (biases) add_key_biases(s->scores, panel->layout.width, biases, keys);
+    weigh_tile(t->args, s, panel, keys, 0);
   }
 }
 
 /* ---- Kept blocks ---- */
 
 ROUTINE void stage_block(const sparse_task *t, const int32_t *tokens, int64_t count) {
-  const staged_tile keys = t->tiled.keys, values = t->tiled.values;
   for (int64_t i = 0; i < count; i++) prefetch_bytes(token_of(&t->keys, tokens[i]), t->keys.token_bytes);
-  for (int64_t i = 0; i < count; i++) {
-    prefetch_bytes(token_of(&t->values, tokens[i]), t->values.token_bytes);
-    stage_keys(keys.words + i * keys.pitch, keys.pitch,
-               (token_run){token_of(&t->keys, tokens[i]), 0, 1, keys.head_size, t->args->dtype});
-  }
-  for (int64_t first = 0; first < count; first += WORD_ELEMENTS) {
-    const char *word[WORD_ELEMENTS] = {0};
-    for (int64_t i = 0; i < WORD_ELEMENTS && first + i < count; i++) word[i] = token_of(&t->values, tokens[first + i]);
-    stage_value_word(values.words + first / WORD_ELEMENTS * values.pitch, word, t->args->dtype, values.head_size);
-  }
+  stage_listed(&t->tiled, &t->keys, &t->values, tokens, count);
 }
 
 INLINE void attend_block(const sparse_task *t, int64_t block) {
@@ -114,10 +101,7 @@ INLINE void attend_summaries(const sparse_task *t, far_span blocks) {
   for (int64_t tile = 0; tile < t->tiles; tile++) {
     key_biases biases;
     if (!weigh_summaries(&biases, t->kept + tile * t->blocks + blocks.begin, keys.count)) continue;
-    if (!staged) {
-      stage_keys(t->tiled.keys.words, t->tiled.keys.pitch, keys);
-      stage_values(t->tiled.values.words, t->tiled.values.pitch, summaries_of(t, t->head->mean_values, blocks));
-    }
+    if (!staged) stage_runs(&t->tiled, keys, summaries_of(t, t->head->mean_values, blocks));
     staged = true;
     attend_tile(t, tile, keys.count, &biases);
   }
@@ -137,6 +121,7 @@ ROUTINE void run_sparse_task(const void *context, int64_t index, void *memory) {
   const int64_t head = index / plan->row_blocks;
   const far_span rows = span_block(index % plan->row_blocks, plan->block_rows, plan->rows);
   sparse_task t = carve_sparse_task(plan, &(scratch_arena){.memory = memory});
+  begin_head(plan, &t.tiled, head, true);
   t.head = &sparse->heads[head];
   t.rows = side_of(plan, head, &t.args->q);
   t.keys = side_of(plan, head, &t.args->k);
@@ -161,6 +146,6 @@ ROUTINE void run_sparse_task(const void *context, int64_t index, void *memory) {
   for (int64_t i = 0; i < t.panels; i++) finish_ordered_panel(&t, &t.tiled.panels[i]);
 }
 
-#define SPARSE_KERNEL(isa) {FAR_CPU_KERNEL_NAMES("sparse_" isa), sparse_scratch_bytes, run_sparse_task}
+#define SPARSE_KERNEL(stem) {FAR_CPU_KERNEL_NAMES(stem), sparse_scratch_bytes, run_sparse_task}
 
 #endif

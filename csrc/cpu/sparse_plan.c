@@ -18,16 +18,21 @@ typedef struct stages {
   const far_cpu_sparse_kernel *grouping, *attending;
 } stages;
 
-static stages choose_stages(far_cpu_isa isa, int32_t dtype) {
+static stages choose_stages(far_cpu_isa isa, const far_forward_args *args) {
 #if defined(__x86_64__)
-  if (isa >= FAR_CPU_AVX512_BF16 && dtype == FAR_BFLOAT16) {
+  if (isa >= FAR_CPU_AVX512_BF16 && args->int8 != FAR_NO_INT8) {
+    return (stages){&far_cpu_grouping_avx512, &far_cpu_sparse_int8_avx512};
+  }
+#endif
+  if (args->int8 != FAR_NO_INT8) return (stages){&far_cpu_grouping_portable, &far_cpu_sparse_int8_portable};
+#if defined(__x86_64__)
+  if (isa >= FAR_CPU_AVX512_BF16 && args->dtype == FAR_BFLOAT16) {
     return (stages){&far_cpu_grouping_avx512, &far_cpu_sparse_avx512_bf16};
   }
   if (isa >= FAR_CPU_AVX512) return (stages){&far_cpu_grouping_avx512, &far_cpu_sparse_avx512};
   if (isa >= FAR_CPU_AVX2) return (stages){&far_cpu_grouping_avx2, &far_cpu_sparse_avx2};
 #else
   (void)isa;
-  (void)dtype;
 #endif
   return (stages){&far_cpu_grouping_portable, &far_cpu_sparse_portable};
 }
@@ -92,7 +97,7 @@ static far_status attend(far_cpu_sparse_plan *plan, const far_cpu_sparse_kernel 
 far_status far_cpu_run_sparse(const far_forward_args *args, const char **kernel, far_error *error) {
   far_cpu_isa isa;
   FAR_TRY(far_cpu_choose_isa(&isa, error));
-  const stages kernels = choose_stages(isa, args->dtype);
+  const stages kernels = choose_stages(isa, args);
   far_cpu_sparse_plan plan = {.dense = far_cpu_start_plan(args, NULL, 0, args->batch)};
 
   scratch_arena measured = {0};

@@ -1,4 +1,4 @@
-/* The vocabulary of vector.h on AVX-512. With BF16_PAIRS defined it adds the BF16 extension's dot product. */
+/* The vocabulary of vector.h on AVX-512. BF16_PAIRS and BYTE_QUADS add an extension's dot product. */
 #ifndef FAR_CPU_VECTOR_AVX512_H
 #define FAR_CPU_VECTOR_AVX512_H
 
@@ -6,6 +6,8 @@
 
 #if defined(BF16_PAIRS)
 #define TARGET __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")))
+#elif defined(BYTE_QUADS)
+#define TARGET __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")))
 #else
 #define TARGET __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl")))
 #endif
@@ -48,6 +50,13 @@ INLINE halves halves_load_part(const void *source, int64_t bytes) {
 INLINE void halves_store_part(void *target, halves bits, int64_t bytes) {
   _mm256_mask_storeu_epi16(target, (__mmask16)part_mask(bytes), (__m256i)bits);
 }
+
+#if defined(BYTE_QUADS)
+/* Adds the four products of each lane's bytes. */
+INLINE ivec dot_bytes(ivec a, uvec b, ivec addend) {
+  return (ivec)_mm512_dpbusd_epi32((__m512i)addend, (__m512i)b, (__m512i)a);
+}
+#endif
 
 #if defined(BF16_PAIRS)
 /* Adds the two products of each lane's pair of bf16 numbers. */

@@ -21,6 +21,14 @@ INLINE ivec bytes_load(const char *source) {
 INLINE uvec halves_widen(halves bits) { return __builtin_convertvector(bits, uvec); }
 INLINE halves halves_narrow(uvec bits) { return __builtin_convertvector(bits, halves); }
 
+/* Adds the four products of each lane's bytes. One product fits in 16 bits. */
+INLINE ivec dot_bytes(ivec a, uvec b, ivec addend) {
+  typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+  const uvec evens = (uvec)(((shorts)((uvec)a << 8U) >> 8) * (shorts)(b & 0x00ff00ffU));
+  const uvec odds = (uvec)(((shorts)a >> 8) * (shorts)(b >> 8U & 0x00ff00ffU));
+  return addend + ((ivec)(evens << 16U) >> 16) + ((ivec)evens >> 16) + ((ivec)(odds << 16U) >> 16) + ((ivec)odds >> 16);
+}
+
 /* The difference between the exponent biases of fp32 and fp16, in the place of fp32's exponent. */
 #define REBIAS ((127U - 15U) << 23U)
 
