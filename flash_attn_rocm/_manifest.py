@@ -69,7 +69,8 @@ PATHS = {
     "cpu_forward": _PAGED | _BLOCK_MASK | _SPARSE | _INT8,
     "cpu_backward": _GENERAL & ~_CACHES | _BLOCK_MASK,
     "cpu_append": _PAGED,
-    "tuned": features("causal any_scale key_mask row_mask cache sinks"),  # They leave a call in its timed class.
+    "int8": _INT8,
+    "tuned": features("causal any_scale key_mask row_mask cache sinks int8"),  # They keep a call in its class.
     # Those to which an integration may hand a call.
     "sdpa": features("causal any_scale key_mask row_mask dropout"),
     "comfyui_flash": features("causal any_scale dropout"),

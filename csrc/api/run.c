@@ -33,8 +33,8 @@ static bool sparse_pays(const far_device *device, const far_forward_args *args) 
   return device->gpu ? far_sparse_pays_on(&device->facts, args) : far_sparse_pays(args, far_cpu_grouping_cost(args));
 }
 
-static bool runs_int8(const far_device *device, const far_forward_args *args) {
-  if (device->gpu && !far_has_int8(device->facts.family)) return false;
+bool far_runs_int8(const far_device *device, const far_forward_args *args) {
+  if (args->int8 == FAR_NO_INT8 || (device->gpu && !far_has_int8(device->facts.family))) return false;
   if (args->int8 == FAR_INT8_ALWAYS || args->always_prepares) return true;
   return device->gpu ? far_int8_pays_on(&device->facts, args) : far_cpu_int8_pays(args);
 }
@@ -46,7 +46,7 @@ static far_call as_it_pays(const far_device *device, const far_call *call, far_f
   room->int8 = FAR_NO_INT8;
   if (room->keep != 0 && !sparse_pays(device, room)) room->keep = 0;
   room->int8 = call->forward->int8;
-  if (room->int8 != FAR_NO_INT8 && !runs_int8(device, room)) room->int8 = FAR_NO_INT8;
+  if (!far_runs_int8(device, room)) room->int8 = FAR_NO_INT8;
   far_call paying = *call;
   paying.forward = room;
   return paying;

@@ -70,7 +70,9 @@ static far_status choose(job *self, far_pass pass, far_forward_args *problem) {
   problem->threads = threads;
   problem->parallel_for = far_torch_threads();
   if (order >= 0) request->out_order = order;
-  return far_find_torch_device(self->index, &self->device, error);
+  FAR_TRY(far_find_torch_device(self->index, &self->device, error));
+  if (!(request->reader.flags & FAR_ONLY_INT8) || far_runs_int8(self->device, problem)) return FAR_OK;
+  return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "8 bits would not be faster");
 }
 
 /* A launch may wait too, for room in the stream's queue. */

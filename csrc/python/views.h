@@ -17,11 +17,12 @@ typedef enum far_axes {
 
 enum {
   FAR_WANTS_LSE = 1,
-  FAR_FOR_GRADIENTS = 2, /* The backward pass will follow, and wants the remainders. */
-  FAR_UNCHECKED = 4,     /* The arguments are a user's, so whatever needs Python's attention is refused. */
-  FAR_RECORDING = 8,     /* Autograd is, so a tensor that will get no gradient may not require one. */
-  FAR_UNGROUPED = 16,    /* q must have as many heads as k. */
-  FAR_SPARE_ENTRIES = 32 /* k and v may have more entries than q. */
+  FAR_FOR_GRADIENTS = 2,  /* The backward pass will follow, and wants the remainders. */
+  FAR_UNCHECKED = 4,      /* The arguments are a user's, so whatever needs Python's attention is refused. */
+  FAR_RECORDING = 8,      /* Autograd is, so a tensor that will get no gradient may not require one. */
+  FAR_UNGROUPED = 16,     /* q must have as many heads as k. */
+  FAR_SPARE_ENTRIES = 32, /* k and v may have more entries than q. */
+  FAR_ONLY_INT8 = 64,     /* A call that would run exact is refused. */
 };
 
 /* What the tensors of one call have in common. */

@@ -8,15 +8,23 @@ from torch import Tensor
 
 from flash_attn_rocm._functions import attention, checks
 from flash_attn_rocm._native.layout import HEAD_MAJOR, TOKEN_MAJOR
-from flash_attn_rocm._native.options import HEADS_FIRST, NO_BATCH, TOKENS_FIRST, Options, changed
+from flash_attn_rocm._native.options import (
+    HEADS_FIRST,
+    INT8_IF_FASTER,
+    NO_BATCH,
+    NO_INT8,
+    TOKENS_FIRST,
+    Options,
+    changed,
+)
 
 _LAYOUTS = {"HND": (HEADS_FIRST, HEAD_MAJOR), "NHD": (TOKENS_FIRST, TOKEN_MAJOR)}
-# Keywords that cannot change an exact result.
+# Keywords that choose how SageAttention rounds. We have one recipe.
 _HARMLESS = ("smooth_k", "smooth_v", "qk_quant_gran", "pv_accum_dtype", "quantization_backend", "enable_gqa")
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options, wants_lse: bool = False) -> Any:
-    """The one place that chooses the kernel for sageattention's names. The inputs are token-major and unchecked."""
+    """The inputs are token-major and unchecked."""
     results = attention.attend(q, k, v, options, wants_lse)
     return results[:2] if wants_lse else results
 
@@ -54,7 +62,9 @@ def dense(
     try:
         if mask is not None:
             mask, is_causal = _mask(mask, q, k, v, is_causal)
-        options = Options(scale, is_causal, attn_mask=mask, top_left=True, out_axes=axes, out_order=order)
+        trains = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (q, k, v))
+        int8 = NO_INT8 if trains else INT8_IF_FASTER
+        options = Options(scale, is_causal, attn_mask=mask, int8=int8, top_left=True, out_axes=axes, out_order=order)
         return _attend(q, k, v, options, return_lse)
     except ValueError as error:
         if axes != HEADS_FIRST:

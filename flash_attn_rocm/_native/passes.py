@@ -13,14 +13,14 @@ from flash_attn_rocm._native.options import NO_BATCH, TOKENS_FIRST, NewTokens, O
 from flash_attn_rocm._torch import private
 
 # The flags of csrc/python/views.h.
-WANTS_LSE, FOR_GRADIENTS, UNCHECKED, RECORDING, UNGROUPED, SPARE_ENTRIES = (1 << bit for bit in range(6))
+WANTS_LSE, FOR_GRADIENTS, UNCHECKED, RECORDING, UNGROUPED, SPARE_ENTRIES, ONLY_INT8 = (1 << bit for bit in range(7))
 FORWARD, BACKWARD, APPEND = range(3)
 
 # What C tells a chooser about a valid call, and what that answers. See _C.pyi.
 Use = tuple[int, int, torch.dtype, int, int, int, int]
 Sizes = tuple[int, int, int, int, int, int]
 MaskFacts = tuple[int, int, int, int]
-Choice = tuple[int, int, int, bool, int]
+Choice = tuple[int, int, int, bool, int] | tuple[int, int, int, bool, int, int]
 Chooser = Callable[[Use, Sizes, MaskFacts], Choice]
 Results = tuple[Any, ...]  # The output, the LSE, and the remainders of each. What was not asked for is None.
 

@@ -11,6 +11,7 @@ import flash_attn_rocm
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._machine import build_info, gpus, spelling
 from flash_attn_rocm._native import devices
+from flash_attn_rocm._native.options import INT8_ALWAYS, INT8_IF_FASTER, NO_INT8
 from flash_attn_rocm._native.passes import APPEND, BACKWARD, Choice, MaskFacts, Sizes, Use
 from flash_attn_rocm._selection import classes, loop, self_check, store
 from flash_attn_rocm._selection.probes import APPEND_HEAD_SIZES, suite_for
@@ -18,6 +19,8 @@ from flash_attn_rocm._torch import private
 
 _logger = logging.getLogger("flash_attn_rocm")
 _CAUSAL, _CACHE, _MASKS = map(manifest.features, ("causal", "cache", "key_mask row_mask"))
+INT8, _SPARSE, _ROW_MASK = map(manifest.features, ("int8", "sparse", "row_mask"))
+_ALIGNED_MASK_ROW = 16  # In elements. The 8-bit loop reads other rows slowly, and `tune` times none.
 
 
 class Tuning:
@@ -25,6 +28,8 @@ class Tuning:
         self.multiprocessors = multiprocessors
         self.tilings: dict[str, int] = {}
         self.winners: dict[str, str] = {}
+        self.int8: dict[str, bool] = {}
+        self.int8_behind_sdpa: set[str] = set()
         self.settled: set[str] = set()  # The classes that have a result for this torch.
         self.routine: set[tuple[Use, int]] = set()  # With their tiling: calls that are checked and ours at any size.
         for name, choice in chosen.items():
@@ -34,8 +39,12 @@ class Tuning:
         self.routine.clear()
         if choice.tiling:
             self.tilings[name] = choice.tiling
+        if choice.int8 is not None:
+            self.int8[name] = choice.int8
         if is_current(choice):
             self.settled.add(name)
+            if choice.sdpa_ratio and choice.int8_speedup and choice.sdpa_ratio * choice.int8_speedup < 1:
+                self.int8_behind_sdpa.add(name)
             if choice.winner:
                 self.winners[name] = choice.winner
 
@@ -75,15 +84,29 @@ def choose(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
     if index < 0:
         return 0, 0, torch.get_num_threads(), False, order
     devices.open_gpu(index)
-    tiling = loop.default_tiling()
+    tiling, int8 = loop.default_tiling(), INT8_IF_FASTER
     if kind == APPEND:
         (head_size, value_head_size), tiling = APPEND_HEAD_SIZES, 0
+    if needs & INT8 and (int8 := _tuned_int8(use, sizes, mask)) == NO_INT8:
+        use = (*use[:5], needs := needs & ~INT8, use[6])
     key = (index, dtype, head_size, value_head_size, suite_for(kind, needs), tiling)
     if key not in self_check.settled:
         self_check.guard(*key)
     if kind != APPEND and on_gpu(index).tilings:
         tiling = _winner(use, class_of(use, sizes, mask, kind == BACKWARD)) or tiling
-    return tiling, private.current_stream(index), 1, False, order
+    return tiling, private.current_stream(index), 1, False, order, int8
+
+
+def _tuned_int8(use: Use, sizes: Sizes, mask: MaskFacts) -> int:
+    """A sparse call follows the dense one of its shape, unless that was timed in a loop that it cannot run."""
+    index, needs = use[1], use[5]
+    timed = on_gpu(index).int8
+    if not timed or (needs & _SPARSE and loop.has_own_loops(torch.device("cuda", index))):
+        return INT8_IF_FASTER
+    wins = timed.get(class_of((*use[:5], needs & ~_SPARSE, use[6]), sizes, mask, False) or "")
+    if wins is None or (wins and needs & _ROW_MASK and mask[2] % _ALIGNED_MASK_ROW):
+        return INT8_IF_FASTER
+    return INT8_ALWAYS if wins else NO_INT8
 
 
 def class_of(use: Use, sizes: Sizes, mask: MaskFacts, training: bool) -> str | None:

@@ -10,7 +10,7 @@ import torch
 
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._native import passes
-from flash_attn_rocm._native.options import NewTokens, Options, changed
+from flash_attn_rocm._native.options import INT8_ALWAYS, NewTokens, Options, changed
 from flash_attn_rocm._reference import clusters
 
 _SCORE_DEVIATION = 3.0  # A few keys dominate each row, which keeps outputs large and rows unlike each other.
@@ -28,6 +28,7 @@ class Site(NamedTuple):
     head_size: int
     value_head_size: int
     choose: passes.Chooser
+    is_exact: bool = False  # It gives the answers, so it never quantises.
 
     def place(self, value: Any) -> Any:
         """The device only copies, so no kernel of torch's has to load or to work there."""
@@ -55,6 +56,7 @@ class Probe(NamedTuple):
     skips: bool = False  # A survey finds tiles that a finite bias hides.
     blocks: bool = False
     sparse: str = ""  # The structure of the keys; see _reference/clusters.py.
+    int8: bool = False
 
 
 # All but those that decode have more rows (queries times heads per key head) than any decode tile, which holds up to
@@ -76,6 +78,12 @@ SPARSE_PROBES = (
     Probe("sparse summaries", 35, 65 * clusters.CLUSTER, heads=1, sparse="clusters"),
     Probe("sparse routing", 256, 512, sparse="topics"),
 )
+INT8_PROBES = (
+    Probe("8 bits", 131, 203, causal=True, int8=True),
+    Probe("8 bits with a key mask", 35, 139, batch=2, key_mask=True, int8=True),
+    Probe("8 bits with a surveyed mask", 35, 203, skips=True, int8=True),
+)
+SPARSE_INT8_PROBES = tuple(probe._replace(name=f"{probe.name} in 8 bits", int8=True) for probe in SPARSE_PROBES)
 PAGED_PROBES = (
     Probe("paged", 67, 9 * _PAGE_SIZE, causal=True, cached=True, paged=True),
     Probe("paged decode and merge", 2, 65 * _PAGE_SIZE, heads=3, cached=True, paged=True),
@@ -162,6 +170,8 @@ def problem_of(probe: Probe, site: Site) -> tuple[torch.Tensor, torch.Tensor, to
     if probe.sparse == "topics":
         q, k = clusters.in_topics(q, 5), clusters.in_topics(k, 5)
     fields = _score_options(probe, site) | _skipping_options(probe, site) | _sequence_options(probe)
+    if probe.int8 and not site.is_exact:
+        fields |= {"int8": INT8_ALWAYS}
     if probe.sinks:
         fields |= {"sinks": 2 + _noise(site, probe.heads, step=31).float()}
     if probe.dropout:
@@ -198,17 +208,18 @@ class Suite(NamedTuple):
     for_own_loops: tuple[Probe, ...] = ()
 
 
+def _forward_suite(*probes: Probe) -> Suite:
+    """Any dense call may end in the kernels of PROBES: one that would gain nothing by approximating runs exact."""
+    return Suite(PROBES + probes, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES)
+
+
 SUITES = {
-    "forward": Suite(PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES),
-    # The same kernels, and the parts of them that only some calls reach.
-    "sequences": Suite(PROBES + SEQUENCE_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES),
-    "masks": Suite(
-        PROBES + SEQUENCE_PROBES + MASK_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES
-    ),
-    # A call that would gain nothing runs exact.
-    "sparse": Suite(
-        PROBES + MASK_PROBES + SPARSE_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PROBES
-    ),
+    "forward": _forward_suite(),
+    "sequences": _forward_suite(*SEQUENCE_PROBES),  # The same kernels, and the parts that only some calls reach.
+    "masks": _forward_suite(*SEQUENCE_PROBES, *MASK_PROBES),
+    "sparse": _forward_suite(*MASK_PROBES, *SPARSE_PROBES),
+    "int8": _forward_suite(*MASK_PROBES, *INT8_PROBES),
+    "sparse int8": _forward_suite(*MASK_PROBES, *SPARSE_PROBES, *INT8_PROBES, *SPARSE_INT8_PROBES),
     "paged": Suite(PAGED_PROBES, passes.forward, _forward_results, for_own_loops=OWN_LOOP_PAGED_PROBES),
     "backward": Suite(BACKWARD_PROBES, passes.both, _backward_results, is_relative=True),
     "append": Suite(APPEND_PROBES, passes.append, _append_results),
@@ -221,7 +232,8 @@ def suite_for(kind: int, needs: int) -> str:
     """Name the suite that reaches the kernels of a pass with these features."""
     if kind != passes.FORWARD:
         return "backward" if kind == passes.BACKWARD else "append"
-    for suite, features in (("paged", "paged"), ("sparse", "sparse"), ("masks", "key_mask row_mask block_mask")):
-        if needs & manifest.features(features):
-            return suite
+    if asked := manifest.names_of(needs & manifest.features("paged sparse int8")):
+        return "paged" if "paged" in asked else " ".join(asked)
+    if needs & manifest.features("key_mask row_mask block_mask"):
+        return "masks"
     return "sequences" if needs & manifest.features("dropout varlen cache sinks") else "forward"

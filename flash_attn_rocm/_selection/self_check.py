@@ -19,6 +19,7 @@ VARIABLE = "FLASH_ATTN_ROCM_SELF_CHECK"
 # Values lie within [-1, 1], so rounding the probabilities and the output costs one eps of a 16-bit dtype at most.
 # These allow four. Misplaced or missing outputs are off by about 1.
 _LIMITS = {torch.float16: 2.0**-8, torch.bfloat16: 2.0**-5, torch.float32: 2.0**-12}
+_INT8_LIMIT = 2.0**-2  # A score of these problems errs by up to a tenth, and so may an LSE.
 
 Key = tuple[int, torch.dtype, int, int, str, int]
 
@@ -68,13 +69,13 @@ def check(
         probes += for_own_loops
     choose = passes.uncounted(min(tiling, 0) if suite == "backward" else tiling, tiling)  # One alternative at a time.
     there = Site(device, dtype, dtype, head_size, value_head_size, choose)
-    here = there._replace(device=torch.device("cpu"), stored=torch.float32)
+    here = there._replace(device=torch.device("cpu"), stored=torch.float32, is_exact=True)
     failures = []
     for probe in probes:
         pairs = zip(results_of(tested, probe, there), results_of(trusted, probe, here), strict=True)
         for (part, result), (_, answer) in pairs:
             error = _largest_error(result.cpu().float(), answer)
-            limit = _LIMITS[dtype] * (answer.abs().max().item() if is_relative else 1)
+            limit = (_INT8_LIMIT if probe.int8 else _LIMITS[dtype]) * (answer.abs().max().item() if is_relative else 1)
             if not error <= limit:
                 failures.append(f"{probe.name}, {part}: error {error:.3g}, limit {limit:.3g}")
     if failures:

@@ -43,6 +43,8 @@ class Choice(NamedTuple):
     sdpa_ratio: float | None = None  # SDPA's time over that tiling's.
     torch: str = ""  # The version whose SDPA that was.
     raced: bool = False  # It was timed on one call of a user's, and not by `tune`.
+    int8: bool | None = None  # Whether calls that ask for 8 bits get them. None leaves that to the core's estimate.
+    int8_speedup: float | None = None  # That tiling's time over the 8-bit kernel's.
 
 
 class Record(NamedTuple):
@@ -111,11 +113,13 @@ def _parse_choice(name: str, fields: Any) -> Choice:
             type(choice.tiling) is int
             and 0 <= choice.tiling < TILINGS
             and all(
-                x is None or (type(x) in (int, float) and 0 <= x < 1e9) for x in (choice.speedup, choice.sdpa_ratio)
+                x is None or (type(x) in (int, float) and 0 <= x < 1e9)
+                for x in (choice.speedup, choice.sdpa_ratio, choice.int8_speedup)
             )
             and (choice.winner is None or _is_text(choice.winner))
             and _is_text(choice.torch)
             and type(choice.raced) is bool
+            and (choice.int8 is None or type(choice.int8) is bool)
         ):
             return choice
     raise UnusableFileError(f'its class "{name}" is damaged')
@@ -144,7 +148,8 @@ def save(path: Path, key: Key, classes: Mapping[str, Choice]) -> None:
 
 
 def _fields_of(choice: Choice) -> dict[str, Any]:
-    return {field: value for field, value in choice._asdict().items() if field != "raced" or value}
+    optional, usual = ("raced", "int8", "int8_speedup"), Choice._field_defaults
+    return {name: value for name, value in choice._asdict().items() if name not in optional or value is not usual[name]}
 
 
 def forget(path: Path, key: Key) -> Path | None:

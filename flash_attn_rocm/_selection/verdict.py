@@ -6,7 +6,8 @@ import torch
 
 from flash_attn_rocm._selection import store
 
-SDPA = -1  # The other candidates are the tilings.
+SDPA, INT8 = -1, -2  # The other candidates are the tilings.
+_INT8_MARGIN = 1.05  # An approximation must be worth its error.
 _TILING_MARGIN = 1.03  # How far ahead of the default another tiling must be on average.
 
 
@@ -26,11 +27,13 @@ def decide(
         never_behind = all(a <= b for a, b in zip(seconds[first], seconds[second], strict=True))
         return never_behind and lead(first, second) >= margin
 
-    tilings = [x for x in seconds if x != SDPA and (x == 0 or 0 not in seconds or beats(x, 0, _TILING_MARGIN))]
+    tilings = [x for x in seconds if x >= 0 and (x == 0 or 0 not in seconds or beats(x, 0, _TILING_MARGIN))]
     if not tilings:
         return None
     best = min(tilings, key=lambda tiling: statistics.geometric_mean(seconds[tiling]))
     choice = store.Choice(best, round(lead(best, 0), 3) if 0 in seconds else None, torch=str(torch.__version__))
+    if INT8 in seconds:
+        choice = choice._replace(int8=beats(INT8, best, _INT8_MARGIN), int8_speedup=round(lead(INT8, best), 3))
     if SDPA not in seconds:
         return choice._replace(winner=store.OURS if sdpa_is_faulty else None)
     winner = backend if beats(SDPA, best, sdpa_margin) else store.OURS if beats(best, SDPA, sdpa_margin) else None

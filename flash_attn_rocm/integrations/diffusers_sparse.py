@@ -34,7 +34,7 @@ def sparsify_diffusers(
 
     Args:
         pipeline: A diffusers pipeline with a `transformer` and a `scheduler`.
-        quality: "accurate", "balanced" or "fast".
+        quality: "8-bit", which skips nothing, "accurate", "balanced" or "fast".
         dense_start: The first share of the scheduler's steps, from 0 to 1, in which attention stays exact.
     """
     settings = Settings(quality, dense_start)

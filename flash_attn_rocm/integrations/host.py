@@ -19,6 +19,7 @@ class Policy:
     can_stand_aside: bool = False  # If not, no call reads `_thread`, and so no compiled graph depends on it.
     is_switched_off: bool = False  # For all threads: autograd recomputes a checkpoint in one of its own.
     races: bool = False  # See race.py.
+    int8: bool = False  # The user has asked for 8 bits wherever they are faster.
     avoids_sdpa: bool = False  # The host would not have sent long sequences to SDPA on this device.
     widest_sdpa_head: int = manifest.MAX_EXTENT
 

@@ -1,6 +1,7 @@
 """The decision that all integrations share: run our kernel, or hand the call back, count it and say why once."""
 
 import collections
+import functools
 import logging
 import operator
 import os
@@ -15,8 +16,8 @@ from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._functions import checks
 from flash_attn_rocm._native import layout
 from flash_attn_rocm._native.extension import RefusedError, kernel_calls, native
-from flash_attn_rocm._native.options import MERGED_HEADS, Options, changed, needs
-from flash_attn_rocm._native.passes import Choice, Chooser, MaskFacts, Sizes, Use
+from flash_attn_rocm._native.options import INT8_IF_FASTER, MERGED_HEADS, Options, changed, needs
+from flash_attn_rocm._native.passes import ONLY_INT8, Choice, Chooser, MaskFacts, Sizes, Use
 from flash_attn_rocm._passes import autograd, availability, direct, dropout, replay
 from flash_attn_rocm._selection import choices, classes, loop, self_check, store
 from flash_attn_rocm._torch import private
@@ -28,6 +29,8 @@ _Result = TypeVar("_Result")
 NOT_PLAIN = "tensor type", "nested and sparse tensors, and subclasses, bring their own attention"
 _TUNED = "tuning", "SDPA was timed as faster for them on this GPU"
 _KEYS_THAT_HIDE_A_COPY = 2048
+FEWEST_INT8_TOKENS = 1024  # For host.policy.int8. Text encoders have fewer, and stay exact.
+_INT8_SUPPORTS = manifest.PATHS["int8"]
 # Per multiprocessor. SDPA does not cut its launches as we do, and Windows resets a GPU that is busy for two seconds.
 _MOST_SDPA_FLOPS = 250 * 10**9 if sys.platform == "win32" else None
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, *private.TRACERS_TENSORS)
@@ -96,6 +99,10 @@ def choose(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
     if index < 0:
         return choose_without_sdpa(use, sizes, mask, order)
     tuning, races, tiling = choices.on_gpu(index), host.policy.races, loop.default_tiling()
+    if use[5] & choices.INT8:  # No race times them.
+        if choices.class_of(use, sizes, mask, False) in tuning.int8_behind_sdpa:
+            raise RefusedError
+        return choose_without_sdpa(use, sizes, mask, order)
     if not races and (use, tiling) in tuning.routine:
         return tiling, private.current_stream(index), 1, False, order
     name = choices.class_of(use, sizes, mask, bool(training)) if tuning.winners or races else None
@@ -110,12 +117,32 @@ def choose(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
 
 def choose_without_sdpa(use: Use, sizes: Sizes, mask: MaskFacts, order: int = -1) -> Choice:
     """The same for a caller that keeps a call with us even where SDPA is faster."""
-    _, index, dtype, head_size, value_head_size, _, training = use
+    _, index, dtype, head_size, value_head_size, needed, training = use
+    if needed & choices.INT8 and (min(sizes[3:5]) < FEWEST_INT8_TOKENS or not _int8_works(*use[1:5])):
+        raise RefusedError
     if training and torch_backends.only_math_is_enabled():
         raise RefusedError
     if index >= 0 and availability.problems.get((index, dtype, head_size, value_head_size), "unknown") is not None:
         raise RefusedError
     return choices.choose(use, sizes, mask, order)
+
+
+@run_while_tracing
+@functools.cache
+def _int8_works(index: int, dtype: torch.dtype, head_size: int, value_head_size: int) -> bool:
+    if index < 0:
+        return True
+    if availability.gpu_problem(index, dtype, head_size, value_head_size) is not None:
+        return False
+    try:
+        with private.without_dispatch_modes():
+            self_check.guard(index, dtype, head_size, value_head_size, "int8", loop.default_tiling())
+    except RuntimeError as error:
+        if availability.is_out_of_memory(error):
+            raise
+        _logger.warning("flash_attn_rocm stays exact, since its 8-bit kernel failed: %s", choices.in_brief(error))
+        return False
+    return True
 
 
 def attend_directly(
@@ -130,7 +157,10 @@ def attend_directly(
             return None
         q, k, v, cast = autocast(q, k, v, mask)
         options = options if cast is mask else changed(options, attn_mask=cast)
-    results = direct.attend(q, k, v, options, flags, chooser)
+    results = None
+    if host.policy.int8:
+        results = direct.attend(q, k, v, changed(options, int8=INT8_IF_FASTER), flags | ONLY_INT8, chooser)
+    results = results or direct.attend(q, k, v, options, flags, chooser)
     return None if results is None else results[0]
 
 
@@ -215,12 +245,23 @@ def _decide_and_attend(
         options = checks.checked_options(views[0], views[1], views[0].shape[0], options)
     except (TypeError, ValueError) as error:  # PyTorch either allows more, or has its own words for the mistake.
         return None, ("arguments", "they are not valid here" if torch.compiler.is_compiling() else str(error))
+    if host.policy.int8 and not needs_gradients and private.is_watched() and _suits_int8(*views, options):
+        return autograd.attend(q, k, v, changed(options, int8=INT8_IF_FASTER), False, False, function)[0], None
     if q.is_cuda:
         training = drops or needs_gradients
         refusal = _refuse_on_a_gpu(*views, options, drops, training, fallback_is_sdpa, fallback_is_fused)
         if refusal is not None:
             return (_attend_by_sdpa(*views, options), None) if refusal == _TUNED else (None, refusal)
     return autograd.attend(q, k, v, dropout.with_seed(q, options), needs_gradients, False, function)[0], None
+
+
+def _suits_int8(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options) -> bool:
+    """Of a call that is traced, and so has not been through attend_directly."""
+    if needs(options) & ~_INT8_SUPPORTS or _is_wider(q, v, max(manifest.INT8_HEAD_SIZES)):
+        return False
+    if q.shape[1] < FEWEST_INT8_TOKENS or k.shape[1] < FEWEST_INT8_TOKENS:
+        return False
+    return not q.is_cuda or _int8_works(q.device.index, q.dtype, operator.index(q.shape[3]), operator.index(v.shape[3]))
 
 
 def _refuse_on_a_gpu(

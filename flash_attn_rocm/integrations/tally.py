@@ -7,7 +7,9 @@ from collections.abc import Mapping
 FALLBACK = "fallback/"  # Before a reason, where fallbacks and kernels are counted in one table.
 _MOST_KERNELS_NAMED = 4
 # A pass may launch these beside its main kernel. Without them, each forward and each backward pass counts once.
-_HELPERS = re.compile(r"/append_|_(merge|reset|deltas|keys)_")
+_HELPERS = re.compile(
+    r"/(append|survey)_|_(merge|reset|deltas|keys|begin|landmarks|project|split|route|gather|summarise|centres|quantise)_"
+)
 
 
 def describe(kernels: Mapping[str, int], fallbacks: Mapping[str, int]) -> str:

@@ -16,8 +16,8 @@ def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
         "bench",
         help="time flash_attn_rocm beside its rivals",
         description="Times flash_attn_rocm beside every SDPA back end and sliced attention, and beside flash_attn, "
-        "aiter, comfy-kitchen and SageAttention where installed. The groups masks and sparse show what skipping work "
-        "gains over our own plain call. Prints Markdown.",
+        "aiter, comfy-kitchen and SageAttention where installed. The groups masks, sparse and int8 show what skipping "
+        "work or rounding gains over our own plain call. Prints Markdown.",
     )
     parser.add_argument(
         "patterns", nargs="*", type=variables.word, help="names or groups, their beginnings, or with * (default: all)"

@@ -11,6 +11,7 @@ _CHECKED_QUERIES = 16
 _POOLED_TOKENS = 64
 # 8-bit kernels err by 1% to 5% on normal data. Ignoring the workloads' key padding costs 10%.
 _MOST_ROUGH_ERROR, _MOST_ROUGH_ROW_ERROR = 0.08, 0.25
+_MOST_INT8_ERROR, _MOST_INT8_ROW_ERROR = 0.025, 0.1  # Ours errs by 1.5%.
 SPARSE_QUERIES = 256  # Sparse attention's error varies much from row to row.
 _MOST_SPARSE_ERROR = 0.2  # On synthetic video, blocks of random tokens err by more.
 
@@ -33,6 +34,9 @@ class OutputCheck:
     def is_near(self, out: torch.Tensor) -> bool:
         """The check for a contender that quantises, or rounds its scores."""
         return self.error(out) <= _MOST_ROUGH_ERROR and self._has_rows_within(out, _MOST_ROUGH_ROW_ERROR)
+
+    def is_in_8_bits(self, out: torch.Tensor) -> bool:
+        return self.error(out) <= _MOST_INT8_ERROR and self._has_rows_within(out, _MOST_INT8_ROW_ERROR)
 
     def is_approximation(self, out: torch.Tensor) -> bool:
         """The check for sparse attention, which promises nothing of one row."""

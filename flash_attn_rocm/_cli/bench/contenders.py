@@ -21,7 +21,7 @@ OURS = "flash_attn_rocm"
 SHARED = "ours-shared-loop"  # Only on a GPU that has loops of its own.
 UNMASKED, EXACT = "ours-no-mask", "ours-exact"
 _MOST_MATH_SCORES = 2**28  # The math back end holds several fp32 copies of the scores.
-_COMFYUI_GROUPS = ("diffusion", "masked", "wide", "fp32", "sparse")
+_COMFYUI_GROUPS = ("diffusion", "masked", "wide", "fp32", "sparse", "int8")
 _SDPA_BACKENDS = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,
     "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -91,10 +91,13 @@ def _forward(workload: Workload, inputs: Tensors, options: Options) -> Iterator[
         yield _our_plain_call(UNMASKED, inputs, options)
 
 
-def _sparse(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
+def _approximate(workload: Workload, inputs: Tensors, options: Options) -> Iterator[Contender]:
     check = OutputCheck(inputs, options, SPARSE_QUERIES)
-    call = _call(flash_attn_rocm.sparse_attn_func, *inputs, keep=workload.keep)
-    yield Contender(OURS, call, check.is_approximation, error=check.error)
+    if workload.keep:
+        call = _call(flash_attn_rocm.sparse_attn_func, *inputs, keep=workload.keep, int8=workload.int8)
+    else:
+        call = _call(flash_attn_rocm.int8_attn_func, *inputs, causal=workload.causal)
+    yield Contender(OURS, call, check.is_approximation if workload.keep else check.is_in_8_bits, error=check.error)
     for contender in _beside_rivals(workload, inputs, options, check):
         yield replace(contender, name=EXACT) if contender.name == OURS else contender
 
@@ -103,7 +106,8 @@ def _beside_rivals(workload: Workload, inputs: Tensors, options: Options, check:
     layouts = _layouts(inputs)
     for name, attention, layout in _implementations(workload, layouts, options):
         yield Contender(name, _call(attention, *layout), check, error=check.error)
-    for name, attention in rivals.of_comfyui(options.get("attn_mask")) if workload.group in _COMFYUI_GROUPS else ():
+    is_comfyuis = workload.group in _COMFYUI_GROUPS and not workload.causal and workload.heads == inputs[1].shape[2]
+    for name, attention in rivals.of_comfyui(options.get("attn_mask")) if is_comfyuis else ():
         for layout in layouts:
             yield Contender(name, _call(attention, *layout), check.is_near, error=check.error)
 
@@ -158,7 +162,9 @@ def _in_the_shared_loop(contender: Contender) -> Contender:
 def _kind(workload: Workload) -> Callable[[Workload, Tensors, Options], Iterator[Contender]]:
     if workload.backward:
         return _backward
-    return _packed if workload.lengths else _paged if workload.page_size else _sparse if workload.keep else _forward
+    if workload.is_approximate:
+        return _approximate
+    return _packed if workload.lengths else _paged if workload.page_size else _forward
 
 
 def contenders(workload: Workload, device: torch.device) -> list[Contender]:

@@ -55,11 +55,13 @@ class Outcome:
         return ratios | {FASTEST: min(sdpa)} if sdpa else ratios
 
     def remark(self, name: str) -> str:
-        """Marks the rows of sparse_attn_func."""
-        if not self.workload.keep or name not in (OURS, SHARED):
+        """Marks the rows of sparse_attn_func and int8_attn_func."""
+        if not self.workload.is_approximate or name not in (OURS, SHARED):
             return ""
-        how = "approximate" if kernels.any_sparse(self.results[name].kernels) else "ran exact"
-        return f" (keep {self.workload.keep:g}, {how})"
+        ran = self.results[name].kernels
+        words = [f"keep {self.workload.keep:g}"] if self.workload.keep else []
+        words += ["approximate"] * kernels.any_sparse(ran) + ["8 bits"] * any("int8" in kernel for kernel in ran)
+        return f" ({', '.join(words if len(words) > bool(self.workload.keep) else [*words, 'ran exact'])})"
 
 
 def describe(device: torch.device) -> str:
@@ -117,7 +119,9 @@ def section(outcome: Outcome) -> str:
         for name, result in outcome.results.items()
     ]
     notes = [f"- our kernels: {', '.join(outcome.kernels)}"] if outcome.kernels else []
-    notes += [f"- {unit} counts the work that is skipped, too."] * (workload.stands_apart and bool(rows))
+    notes += [f"- {unit} counts the work that is skipped, too."] * (
+        workload.stands_apart and bool(rows) and bool(workload.keep or not workload.int8)
+    )
     notes += [f"- {_SYNTHETIC}"] * bool(workload.grid and rows)
     notes += [f"- {name}: {reason}" for name, reason in sorted(outcome.left_out.items())]
     parts = (
@@ -150,7 +154,7 @@ def summary(ratios: Ratios) -> str:
 def _gains_of(outcome: Outcome) -> Iterator[tuple[str, ...]]:
     workload = outcome.workload
     for ours, label in _LOOPS:
-        if gain := outcome.ratios(ours).get(EXACT if workload.keep else UNMASKED):
+        if gain := outcome.ratios(ours).get(EXACT if workload.is_approximate else UNMASKED):
             result = outcome.results[ours]
             yield (
                 workload.name + label + outcome.remark(ours),

@@ -103,7 +103,7 @@ def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tup
             parser.error(f"{pattern} matches no workload or group of up to {limit:g} GFLOP; those are: {names}")
         chosen |= matches
     if options.chart and all(workload.stands_apart for workload in chosen):
-        parser.error("--chart leaves out the groups masks and sparse; choose some other workload too")
+        parser.error("--chart leaves out the groups masks, sparse and int8; choose some other workload too")
     return device, [workload for workload in eligible if workload in chosen], options.rounds
 
 

@@ -29,12 +29,17 @@ class Workload(Case):
     page_size: int = 0
     block_density: float = 0.0  # Of a random block_mask for each head. Only with queries == keys.
     keep: float = 0.0  # Time sparse_attn_func.
+    int8: bool = False  # Time int8_attn_func, or that option of sparse_attn_func.
     grid: tuple[int, ...] = ()  # The frames, rows and columns of synthetic video, in place of normal data.
 
     @property
     def stands_apart(self) -> bool:
-        """It shows what skipping work gains over our plain call, so it enters no mean of our speed over rivals."""
-        return self.group in ("masks", "sparse")
+        """It shows what skipping or rounding gains over our plain call, so it enters no mean over rivals."""
+        return self.group in ("masks", "sparse", "int8")
+
+    @property
+    def is_approximate(self) -> bool:
+        return self.int8 or self.keep > 0
 
     @property
     def scores(self) -> float:
@@ -163,6 +168,14 @@ def _backward_of(workloads: tuple[Workload, ...]) -> Iterator[Workload]:
             yield replace(forward, name=f"backward-{forward.name}", group="backward", backward=True)
 
 
+def _in_8_bits(*workloads: Workload) -> Iterator[Workload]:
+    return (replace(exact, name=f"int8-{exact.name}", group="int8", int8=True) for exact in workloads)
+
+
+def _named(workloads: Iterable[Workload], names: str) -> Iterator[Workload]:
+    return (workload for workload in workloads if workload.name in names.split())
+
+
 VIDEO_480P = video("sparse-32k", (21, 30, 52), 12)
 
 WORKLOADS = (
@@ -180,6 +193,12 @@ WORKLOADS = (
     video("sparse-16k", (16, 32, 32), 24),
     VIDEO_480P,
     video("sparse-75k", (21, 45, 80), 8),
+    *_in_8_bits(
+        *_named(_FORWARD, "sdxl-self-64 flux-1024"),
+        Workload("image-6921", 6921, 6921, 128, 1, 24, 24, group="", dtype=BF16),
+        *_named(_FORWARD, "wan-480p"),
+        VIDEO_480P,
+    ),
 )
 
 # These run in place of a group whose shapes are all too large, as on the CPU.
@@ -187,6 +206,11 @@ SMALL_WORKLOADS = (
     *_masks("-small", 1, 2, 3000),
     Workload("masks-blocks-small", 4096, 4096, 128, 1, 2, group="masks", dtype=BF16, block_density=0.15),
     video("sparse-small", (9, 32, 32), 1),
+    *_in_8_bits(Workload("small", 4096, 4096, 128, 1, 4, group="", dtype=BF16), video("sparse-small", (9, 32, 32), 1)),
 )
 
-NEARBY_WORKLOADS = (*_NEARBY, *_backward_of(_NEARBY))
+NEARBY_WORKLOADS = (
+    *_NEARBY,
+    *_backward_of(_NEARBY),
+    *_in_8_bits(*_named(_NEARBY, "llm-h64 sdxl-self-76x52 flux-odd causal-d64")),
+)

@@ -19,6 +19,7 @@ class Trial(Case):
     backward: bool = False
     packed: bool = False  # The second sequence then has a third of the queries and keys.
     keep: float = 0.0  # Of sparse attention, on keys for which that is exact.
+    int8: bool = False
     page_size: int = 0  # The second sequence then has a third of the keys.
 
 
@@ -31,6 +32,9 @@ CASES = (
     Trial("key padding", 128, mask=("most_keys", "b11k")),
     Trial("block mask", 128, blocks="bhqk"),
     Trial("sparse attention", 128, keys=2080, keep=0.15),
+    Trial("8 bits", 128, heads=4, causal=True, int8=True),
+    Trial("8 bits, bias", 64, keys=336, mask=("normal", "hqk"), int8=True),
+    Trial("8 bits, sparse attention", 128, keys=2080, keep=0.15, int8=True),
     Trial("causal, grouped heads", 128, heads=4, causal=True),
     Trial("decoding", 128, queries=1, keys=2100, heads=8),
     Trial("SD 1.5, deepest level", 160),

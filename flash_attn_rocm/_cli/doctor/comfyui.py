@@ -84,7 +84,7 @@ def _scripts(root: Path) -> Iterator[tuple[Path, str]]:
 
 def _why_off(script: str) -> str | None:
     switch = _SWITCH.search(script)
-    if switch and variables.word(switch[1]) not in ("", *variables.ON):
+    if switch and variables.word(switch[1]) not in ("", *settings.WORDS_FOR_ON):
         return f"{settings.VARIABLE}={variables.clean(switch[1])}"
     if _NO_NODES in script and "flash-attn-rocm" not in script.partition("--whitelist-custom-nodes")[2]:
         return _NO_NODES

@@ -19,6 +19,7 @@ from flash_attn_rocm._reference.attention import attention
 from flash_attn_rocm._reference.case import Options, Tensors
 
 _Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # A result and its answer: the output's, then any gradient's.
+_INT8_LIMIT = 0.08  # The usual row errs by 1.4%, and the worst by some 3%.
 
 
 def conformance_plan() -> list[dict[str, Any]]:
@@ -32,7 +33,7 @@ def conformance(device: str, dtype_name: str, name: str) -> dict[str, Any]:
     dtype = getattr(torch, dtype_name)
     torch.manual_seed(0)  # For dropout.
     before = collections.Counter(flash_attn_rocm.kernel_calls())
-    run = _run_paged if trial.page_size else _run_sparse if trial.keep else _run
+    run = _run_paged if trial.page_size else _run_approximation if trial.keep or trial.int8 else _run
     (out, exact), *gradients = run(trial, device, *trial.inputs(dtype))
     kernels = collections.Counter(flash_attn_rocm.kernel_calls()) - before
 
@@ -43,6 +44,8 @@ def conformance(device: str, dtype_name: str, name: str) -> dict[str, Any]:
     error = torch.stack([rows.max() for rows in errors]).max().item()
     # Rounding the weights and the output costs half an eps each. Gradients start from that rounded output.
     limit = (3 if trial.backward else 2) * max(torch.finfo(dtype).eps, 1e-5)
+    if any("int8" in kernel for kernel in kernels):
+        limit = _INT8_LIMIT
     return {"error": error if math.isfinite(error) else None, "limit": limit, "kernels": sorted(kernels)}
 
 
@@ -81,10 +84,11 @@ def _run(trial: cases.Trial, device: str, dense: Tensors, options: Options) -> _
     return [(result.detach().cpu(), answer.detach()) for result, answer in zip(results, answers, strict=True)]
 
 
-def _run_sparse(trial: cases.Trial, device: str, dense: Tensors, options: Options) -> _Pairs:
-    """sparse_attn_func would find so small a call not worth it."""
-    q, k, v = dense[0], clusters.in_clusters(dense[1]), dense[2]
-    record = native_options.Options(keep=trial.keep, always_prepares=1)
+def _run_approximation(trial: cases.Trial, device: str, dense: Tensors, options: Options) -> _Pairs:
+    """The public functions would find so small a call not worth it."""
+    q, k, v = dense[0], clusters.in_clusters(dense[1]) if trial.keep else dense[1], dense[2]
+    int8 = native_options.INT8_ALWAYS if trial.int8 else native_options.NO_INT8
+    record = native_options.Options(**_moved(options, device), keep=trial.keep, int8=int8, always_prepares=1)
     out = attend_checked(q.to(device), k.to(device), v.to(device), record, False)[0]
     return [(out.cpu(), attention(q, k, v, dtype=torch.float64, **options)[0])]
 

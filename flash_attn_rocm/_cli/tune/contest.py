@@ -3,17 +3,19 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 import flash_attn_rocm
+from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._cli.bench import measure
 from flash_attn_rocm._cli.bench.checks import GradientCheck, OutputCheck
 from flash_attn_rocm._cli.bench.workloads import MASKS, Workload
+from flash_attn_rocm._machine import gpus
 from flash_attn_rocm._passes.availability import is_out_of_memory
 from flash_attn_rocm._selection import choices, classes, self_check, store
-from flash_attn_rocm._selection.verdict import SDPA, decide
+from flash_attn_rocm._selection.verdict import INT8, SDPA, decide
 from flash_attn_rocm.integrations import torch_backends
 
 _ROUNDS = 15
@@ -46,20 +48,34 @@ class _Problem:
         self.inputs, self._options = workload.inputs_on(device)
         self.mask, self.causal = self._options.get("attn_mask"), workload.causal
         self._out_gradient = torch.randn_like(self.inputs[0]) if workload.backward else None
-        self.accepts: Callable[..., bool]
+        self.check: OutputCheck | GradientCheck
         if self._out_gradient is None:
-            self.accepts = OutputCheck(self.inputs, self._options)
+            self.check = OutputCheck(self.inputs, self._options)
         else:
-            self.accepts = GradientCheck(self.inputs, self._options, self._out_gradient)
+            self.check = GradientCheck(self.inputs, self._options, self._out_gradient)
             for tensor in self.inputs:
                 tensor.requires_grad_()
 
-    def run(self, by_sdpa: bool) -> Sequence[torch.Tensor]:
-        if by_sdpa:
+    def accepts(self, candidate: int, results: Sequence[torch.Tensor]) -> bool:
+        if candidate == INT8 and isinstance(self.check, OutputCheck):
+            return self.check.is_in_8_bits(*results)
+        return self.check(*results)
+
+    def run(self, candidate: int) -> Sequence[torch.Tensor]:
+        if candidate == SDPA:
             out = torch_backends.attend(*self.inputs, self.mask, self.causal)
+        elif candidate == INT8:
+            out = flash_attn_rocm.int8_attn_func(*self.inputs, causal=self.causal, attn_mask=self.mask)
         else:
             out = flash_attn_rocm.flash_attn_func(*self.inputs, **self._options)
         return (out,) if self._out_gradient is None else torch.autograd.grad(out, self.inputs, self._out_gradient)
+
+
+def _has_int8(tuned: classes.Class, index: int) -> bool:
+    """Decoding is bound by reading K and V, which quantising would do once more."""
+    family = manifest.family_of(gpus.describe(index).target)
+    is_served = tuned.head_size <= max(manifest.INT8_HEAD_SIZES) and not tuned.kind.training
+    return bool(family and family.int8_header) and is_served and tuned.kind.name != "decode"
 
 
 class Contest:
@@ -72,18 +88,22 @@ class Contest:
         self._backend = torch_backends.backend_for(
             index, torch_backends.Kind(tuned.dtype, size, size, bool(kind.mask), kind.causal, False, kind.training)
         )
-        candidates = [*range(store.TILINGS), *([SDPA] if self._backend else [])]
+        candidates = [*range(store.TILINGS), *([SDPA] if self._backend else []), *[INT8] * _has_int8(tuned, index)]
         self._seconds: dict[int, list[float]] = {candidate: [] for candidate in candidates}  # Of those still in.
         self.faults: dict[int, str] = {}
 
     def run(self) -> store.Choice | None:
         """Return None if none of our kernels is right. A lack of memory is raised, since it says nothing of them."""
         name, choice = self._class.name, None
+        self._tuning.int8[name] = True
         try:
             for sample in self._class.kind.samples:
                 self._time(workload_for(self._class, sample, self._tuning.multiprocessors))
             choice = decide(self._seconds, self._backend, SDPA in self.faults, _SDPA_MARGIN)
+            if choice and INT8 in self.faults:
+                choice = choice._replace(int8=False)
         finally:
+            self._tuning.int8[name] = bool(choice and choice.int8)
             self._tuning.tilings[name] = choice.tiling if choice else 0  # A training class runs the forward winners.
         return choice
 
@@ -105,7 +125,7 @@ class Contest:
 
     def _call(self, candidate: int, problem: _Problem) -> Sequence[torch.Tensor]:
         self._tuning.tilings[self._class.name] = max(candidate, 0)
-        return problem.run(by_sdpa=candidate == SDPA)
+        return problem.run(candidate)
 
     def _verify(self, candidate: int, problem: _Problem) -> set[str] | None:
         """Return our kernels that the candidate ran, or note its fault and return None."""
@@ -121,7 +141,7 @@ class Contest:
                 raise
             self.faults[candidate] = choices.in_brief(error)
             return None
-        is_right = problem.accepts(*results)
+        is_right = problem.accepts(candidate, results)
         for result in results:
             result.fill_(math.nan)  # The next candidate gets this memory, and must not find the answer there.
         if not is_right:

@@ -25,14 +25,16 @@ def results(record: store.Record) -> str:
             _ratio(x.speedup if x.tiling else None),
             _ratio(x.sdpa_ratio),
             _route(x),
+            _int8(x),
         )
         for name, x in chosen.items()
     ]
     tiled, routed = sum(x.tiling > 0 for x in chosen.values()), sum(_route(x) != "" for x in chosen.values())
     counts = f"{tuned} of {len(classes.CLASSES)} classes" + f", and {len(chosen) - tuned} raced" * (tuned < len(chosen))
     parts = [
-        table(("class", "our fastest", "over default", "over SDPA", "integrations use"), *rows),
-        "A ratio is the other's time over that of our fastest: above 1, ours is faster.",
+        table(("class", "our fastest", "over default", "over SDPA", "integrations use", "8 bits, if asked"), *rows),
+        "A ratio is the other's time over that of our fastest: above 1, ours is faster. "
+        "That of 8 bits is our fastest's time over theirs.",
         f"Tuned on {record.date}: {counts}. Another tiling won in {tiled}, and SDPA in {routed}.",
     ]
     if all(x.sdpa_ratio is None for x in chosen.values()):
@@ -44,6 +46,12 @@ def results(record: store.Record) -> str:
 
 def _ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
+
+
+def _int8(choice: store.Choice) -> str:
+    return (
+        "" if choice.int8 is None else f"{'run' if choice.int8 else 'stay exact'} {_ratio(choice.int8_speedup)}".strip()
+    )
 
 
 def _route(choice: store.Choice) -> str:

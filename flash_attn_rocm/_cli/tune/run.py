@@ -17,7 +17,7 @@ from flash_attn_rocm._cli.tune.contest import Contest
 from flash_attn_rocm._machine import build_info
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import choices, classes, store
-from flash_attn_rocm._selection.verdict import SDPA
+from flash_attn_rocm._selection.verdict import INT8, SDPA
 
 _AIMED_SECONDS, _MOST_SECONDS = 50, 100
 _PATIENCE_WITH_REPEATS = 3  # Both are so many times longer where each timing takes many calls.
@@ -99,7 +99,7 @@ def _tune(index: int, key: store.Key, path: Path) -> int:
                     notes.append(f"Time ran out with {len(waiting) - done} classes left. To go on, run tune again.")
                     break
                 _show_progress(progress, tuned.name, done, len(waiting))
-                timings = sum(len(x.kind.samples) for x in waiting[done:]) * (store.TILINGS + 1)
+                timings = sum(len(x.kind.samples) for x in waiting[done:]) * (store.TILINGS + 2)
                 stopwatch.enough_seconds = patience * (_AIMED_SECONDS - elapsed) / timings
                 contest = Contest(tuned, index, stopwatch)
                 try:
@@ -127,7 +127,7 @@ def _tune(index: int, key: store.Key, path: Path) -> int:
 
 
 def _candidate_name(candidate: int) -> str:
-    return "SDPA" if candidate == SDPA else f"tiling {candidate}" if candidate else "the default"
+    return {SDPA: "SDPA", INT8: "the 8-bit kernel", 0: "the default"}.get(candidate, f"tiling {candidate}")
 
 
 def _show_progress(progress: terminal.ProgressBar, name: str, done: int, total: int) -> None:

@@ -40,7 +40,9 @@ def sageattn(
     attn_mask: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Compute softmax(q @ k.T * sm_scale) @ v. The inputs are never changed.
+    """Compute softmax(q @ k.T * sm_scale) @ v as int8_attn_func does, or exactly if gradients are needed.
+
+    The inputs are never changed.
 
     Args:
         tensor_layout: "HND" is [batch, heads, tokens, head_size], and "NHD" is [batch, tokens, heads, head_size].
@@ -69,7 +71,7 @@ def sageattn_varlen(
     smooth_k: bool = True,
     **kwargs: Any,
 ) -> Tensor:
-    """`sageattn` on sequences laid end to end, [total_tokens, heads, head_size]. The offsets are int32 or int64."""
+    """Exact `sageattn` on sequences end to end, [total_tokens, heads, head_size]. The offsets are int32 or int64."""
     offsets, most = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
     return sage_calls.varlen(q, k, v, offsets, most, is_causal, sm_scale, kwargs)
 

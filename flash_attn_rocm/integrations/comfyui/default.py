@@ -39,6 +39,7 @@ def _take_over_sdpa(management: Any) -> None:
     if management.get_torch_device().type == "cpu" and not availability.is_available("cpu"):
         raise RuntimeError("its CPU kernels do not run")
     host.policy.can_stand_aside = host.policy.races = True
+    host.policy.int8 = settings.asks_for_int8()
     host.policy.avoids_sdpa = not management.pytorch_attention_enabled()
     if not management.pytorch_attention_enabled_vae():
         host.policy.widest_sdpa_head = _WIDEST_MODEL_HEAD

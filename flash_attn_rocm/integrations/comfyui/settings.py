@@ -10,6 +10,8 @@ from typing import Any
 from flash_attn_rocm._machine import variables
 
 VARIABLE = "FLASH_ATTN_ROCM_COMFYUI"
+INT8 = "int8"
+WORDS_FOR_ON = (*variables.ON, INT8)
 ATTENTION_FLAG = re.compile(r"--use-[a-z0-9-]*attention\b")
 ATTENTION_MODULE, VAE_MODULE = "comfy.ldm.modules.attention", "comfy.ldm.modules.diffusionmodules.model"
 # ComfyUI's answers to these decide its memory budget, and whether nodes with attention code of their own call SDPA.
@@ -43,9 +45,14 @@ def leads_to_us(flag: str, serves_flash_flag: bool) -> bool:
 def why_switched_off() -> str | None:
     """A value that means nothing is taken as off, since whoever set it hardly wanted the default."""
     try:
-        return None if variables.read_switch(VARIABLE, True) else f"{VARIABLE} is {variables.read(VARIABLE)}"
+        word = variables.read_keyword(VARIABLE, (*variables.ON, *variables.OFF, INT8), variables.ON[0])
     except RuntimeError as error:
         return str(error)
+    return None if word in WORDS_FOR_ON else f"{VARIABLE} is {variables.read(VARIABLE)}"
+
+
+def asks_for_int8() -> bool:
+    return variables.read(VARIABLE).lower() == INT8
 
 
 def why_off(serves_flash_flag: bool) -> str | None:

@@ -27,8 +27,8 @@ class SparseNode:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:  # noqa: N802
-        shares = ", ".join(f"{name} {preset.keep:.0%}" for name, preset in settings.PRESETS.items())
-        quality = {"default": settings.DEFAULT_QUALITY, "tooltip": f"How much of attention stays exact: {shares}."}
+        shares = "; ".join(f"{name} {preset}" for name, preset in settings.PRESETS.items())
+        quality = {"default": settings.DEFAULT_QUALITY, "tooltip": f"From slow to fast: {shares}."}
         dense_start = {"default": settings.DEFAULT_DENSE_START, "min": 0.0, "max": 1.0, "step": 0.01}
         tooltip = "The first share of sampling, which settles the composition, and runs exact attention."
         return {

@@ -13,7 +13,7 @@ from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._machine import gpus
 from flash_attn_rocm._native import devices
 from flash_attn_rocm._native.extension import kernel_calls
-from flash_attn_rocm.integrations import race, routing, tally
+from flash_attn_rocm.integrations import host, race, routing, tally
 from flash_attn_rocm.integrations.comfyui import attention, settings, trial
 
 _logger = logging.getLogger("flash_attn_rocm")
@@ -49,7 +49,7 @@ def log_line() -> None:
 def _routes() -> str:
     why_off = settings.start.why_off or (None if settings.start.has_taken_over else "this ComfyUI is not one it knows")
     if why_off is None:
-        return "for all attention"
+        return "for all attention" + ", in 8 bits where that is faster" * host.policy.int8
     has_flag = getattr(sys.modules.get(settings.ATTENTION_MODULE), "flash_attn_func", None) is attention.flash_attn_func
     flag = " and --use-flash-attention" if has_flag and settings.options().use_flash_attention else ""
     return f"only through its nodes{flag}, since {why_off}"

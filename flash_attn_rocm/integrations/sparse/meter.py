@@ -11,7 +11,7 @@ _SAMPLED_ROWS = 64
 _SAMPLED_SHARE = 1 / 8  # Of the calls.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fall in step with no number of layers.
 
-Exact = Callable[[torch.Tensor], torch.Tensor]  # The call's exact result for some of its queries.
+Exact = Callable[[torch.Tensor | slice], torch.Tensor]  # The call's exact result for some of its queries.
 
 
 class Interval:
@@ -57,10 +57,10 @@ class Meter:
         kind, scores = (q.device, q.dtype, q.shape[3]), q.shape[:3].numel() * q.shape[1]
         with self._lock:
             if kind not in self._exact or self.calls * _GOLDEN % 1 < _SAMPLED_SHARE:
-                self._errors.append(_error(q, out, _sample(approximated, self.calls, q.device), exact))
+                self._errors.append(_error(out, _sample(approximated, self.calls, q.device), exact))
             if kind not in self._exact:  # The sample has loaded the kernel.
                 whole = Interval(q.device)
-                exact(q)
+                exact(slice(None))
                 self._exact[kind] = whole.stop(), scores
             self.calls += 1
             self._scores[kind] += scores
@@ -85,9 +85,9 @@ def _sample(rows: range, seed: int, device: torch.device) -> torch.Tensor:
     return rows.start + parts * part + (37 * parts * parts + seed) % part
 
 
-def _error(q: torch.Tensor, out: torch.Tensor, rows: torch.Tensor, exact: Exact) -> torch.Tensor:
+def _error(out: torch.Tensor, rows: torch.Tensor, exact: Exact) -> torch.Tensor:
     """The relative L2 error, on its way to the host."""
-    expected, norm = exact(q[:, rows]).float(), torch.linalg.vector_norm
+    expected, norm = exact(rows).float(), torch.linalg.vector_norm
     error: torch.Tensor = norm(out[:, rows] - expected) / norm(expected).clamp(min=torch.finfo(torch.float32).tiny)
     return error.to("cpu", non_blocking=True)
 

@@ -1,4 +1,4 @@
-"""One sampling run: which calls run sparse, and the line that reports it."""
+"""One sampling run: which calls are approximated, and the line that reports it."""
 
 import collections
 import contextlib
@@ -11,8 +11,9 @@ import torch
 
 from flash_attn_rocm._functions import checks
 from flash_attn_rocm._functions.attention import flash_attn_func
+from flash_attn_rocm._functions.int8 import int8_attn_func
 from flash_attn_rocm._functions.sparse import sparse_attn_func
-from flash_attn_rocm._manifest import SPARSE_HEAD_SIZES
+from flash_attn_rocm._manifest import INT8_HEAD_SIZES, SPARSE_HEAD_SIZES
 from flash_attn_rocm._native.extension import kernel_calls
 from flash_attn_rocm._passes import availability
 from flash_attn_rocm.integrations import host, routing
@@ -23,7 +24,7 @@ from flash_attn_rocm.integrations.sparse.tokens import Generated
 
 FEWEST_KEYS = 4096  # The core runs no shorter call sparse. Knowing it here leaves those to the host's attention.
 _LEAST_SKIPPED = 0.15  # Of a call's scores. The core's own estimate does not count protected tokens.
-_NO_GAIN, _FAILED = "no gain at this size", "the sparse kernel failed"
+_NO_GAIN, _FAILED = "no gain at this size", "the kernel failed"
 _logger = logging.getLogger("flash_attn_rocm")
 
 
@@ -36,9 +37,10 @@ class Run:
     def describe(self) -> str:
         sparse, exact = self.meter.calls, self.exact_calls.total()
         reasons = ", ".join(f"{reason}: {calls}" for reason, calls in self.exact_calls.most_common())
+        how = "sparse" if self.settings.preset.is_sparse else "in 8 bits"
         if not sparse:
-            return f"nothing ran sparse ({reasons or 'no attention call of the model reached it'})"
-        line = f"{sparse} of {sparse + exact} calls ran sparse and {self.meter.summary()}"
+            return f"nothing ran {how} ({reasons or 'no attention call of the model reached it'})"
+        line = f"{sparse} of {sparse + exact} calls ran {how} and {self.meter.summary()}"
         return f"{line}; the others ran exact ({reasons})" if exact else line
 
 
@@ -79,9 +81,14 @@ class Pass:
     def _attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float | None
     ) -> torch.Tensor | str:
-        if refusal := _refuse(q, k, v, mask, scale):
+        preset = self._run.settings.preset
+        if refusal := _refuse(q, k, v, mask, scale, preset.is_sparse):
             return refusal
-        tokens, keep = q.shape[1], self._run.settings.preset.keep
+        tokens, keep = q.shape[1], preset.keep
+        if not preset.is_sparse:
+            return self._measure(
+                functools.partial(int8_attn_func, q, k, v, scale, attn_mask=mask), "int8", range(tokens)
+            )
         rows = None if self._generated is None else self._generated.within(tokens)
         if rows is None:
             return "unknown token layout"
@@ -89,34 +96,44 @@ class Pass:
             return "mostly conditioning"
         if mask is not None and (mask := self._padding.kept_keys(mask, q, k)) is None:
             return "a mask other than padding"
-        kind, refusals = (q.device, q.dtype, q.shape, k.shape, scale), self._run.refusals
+        protected = [(start, stop) for start, stop in ((0, rows.start), (rows.stop, tokens)) if start < stop]
+        call = functools.partial(sparse_attn_func, q, k, v, scale, keep=keep, attn_mask=mask, int8=preset.int8)
+        return self._measure(
+            functools.partial(call, protected_queries=protected, protected_keys=protected), "sparse", rows
+        )
+
+    def _measure(self, call: "functools.partial[torch.Tensor]", kernel: str, rows: range) -> torch.Tensor | str:
+        """`kernel` is in the name of those that approximate. `rows` are the queries that they do that to."""
+        (q, k, v, scale), mask = call.args, call.keywords["attn_mask"]
+        kind = (q.device, q.dtype, q.shape, k.shape, scale, None if mask is None else (mask.shape, mask.stride()))
+        refusals = self._run.refusals
         if refusal := refusals.get(kind):
             return refusal
-
-        protected = [(start, stop) for start, stop in ((0, rows.start), (rows.stop, tokens)) if start < stop]
-        before, interval = None if kind in refusals else _count_sparse_kernels(), Interval(q.device)
+        before, interval = None if kind in refusals else _count_kernels(kernel), Interval(q.device)
         try:
-            out = sparse_attn_func(
-                q, k, v, scale, keep=keep, attn_mask=mask, protected_queries=protected, protected_keys=protected
-            )
+            out = call()
         except RuntimeError as error:
             if availability.is_out_of_memory(error):
                 raise
             _logger.warning("flash_attn_rocm runs exact attention, since %s: %s", _FAILED, error)
             refusals[kind] = _FAILED
             return _FAILED
-        if before is not None and before == _count_sparse_kernels():
+        if before is not None and before == _count_kernels(kernel):
             refusals[kind] = _NO_GAIN
-            self.note_exact(_NO_GAIN)
-        else:
-            refusals[kind] = None
-            exact = functools.partial(flash_attn_func, k=k, v=v, softmax_scale=scale, attn_mask=mask)
-            self._run.meter.add(interval, q, out, rows, exact)
+            return _NO_GAIN  # The host attends once more, so this call gives what later ones will.
+        refusals[kind] = None
+
+        def exact(some: torch.Tensor | slice) -> torch.Tensor:
+            part = mask if mask is None or mask.ndim < 2 or mask.shape[-2] == 1 else mask[..., some, :]
+            result: torch.Tensor = flash_attn_func(q[:, some], k, v, softmax_scale=scale, attn_mask=part)
+            return result
+
+        self._run.meter.add(interval, q, out, rows, exact)
         return out
 
 
 def _refuse(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float | None
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float | None, is_sparse: bool
 ) -> str | None:
     tensors = [x for x in (q, k, v, mask, scale) if isinstance(x, torch.Tensor)]
     if host.standing_aside():
@@ -125,14 +142,19 @@ def _refuse(
         return refusal[0]
     if q.shape[1] != k.shape[1]:
         return "cross-attention"
-    if k.shape[1] < FEWEST_KEYS:
-        return f"under {FEWEST_KEYS} tokens"
-    if q.shape[3] not in SPARSE_HEAD_SIZES or v.shape[3] != q.shape[3]:
+    if k.shape[1] < (fewest := FEWEST_KEYS if is_sparse else routing.FEWEST_INT8_TOKENS):
+        return f"under {fewest} tokens"
+    if (
+        q.shape[3] not in (SPARSE_HEAD_SIZES if is_sparse else range(max(INT8_HEAD_SIZES) + 1))
+        or v.shape[3] != q.shape[3]
+    ):
         return "head size"
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         return "gradients"
     try:
         checks.check_qkv(q, k, v)
+        if mask is not None and not is_sparse:
+            checks.check_attn_mask(mask, q, k)
     except (TypeError, ValueError):
         return "arguments"
     if q.is_cuda and availability.gpu_problem(q.device.index, q.dtype, q.shape[3], q.shape[3]):
@@ -140,5 +162,5 @@ def _refuse(
     return "graph capture" if q.is_cuda and torch.cuda.is_current_stream_capturing() else None
 
 
-def _count_sparse_kernels() -> int:
-    return sum(calls for name, calls in kernel_calls().items() if "sparse" in name)
+def _count_kernels(word: str) -> int:
+    return sum(calls for name, calls in kernel_calls().items() if word in name)

@@ -8,10 +8,25 @@ from flash_attn_rocm._machine import variables
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    keep: float
+    keep: float  # 1 skips nothing.
+    int8: bool
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.keep < 1
+
+    def __str__(self) -> str:
+        return (
+            f"keeps {self.keep:.0%} of the keys" if self.is_sparse else "keeps all keys"
+        ) + ", in 8 bits" * self.int8
 
 
-PRESETS = {"accurate": Preset(keep=0.3), "balanced": Preset(keep=0.15), "fast": Preset(keep=0.1)}
+PRESETS = {
+    "8-bit": Preset(keep=1, int8=True),
+    "accurate": Preset(keep=0.3, int8=False),
+    "balanced": Preset(keep=0.15, int8=True),
+    "fast": Preset(keep=0.1, int8=True),
+}
 DEFAULT_QUALITY, DEFAULT_DENSE_START = "balanced", 0.2
 
 
