@@ -19,7 +19,8 @@ VARIABLE = "FLASH_ATTN_ROCM_SELF_CHECK"
 # Values lie within [-1, 1], so rounding the probabilities and the output costs one eps of a 16-bit dtype at most.
 # These allow four. Misplaced or missing outputs are off by about 1.
 _LIMITS = {torch.float16: 2.0**-8, torch.bfloat16: 2.0**-5, torch.float32: 2.0**-12}
-_INT8_LIMIT = 2.0**-2  # A score of these problems errs by up to a tenth, and so may an LSE.
+# In 8 bits an output of these problems errs by up to 0.14, and an LSE by up to 0.6% of the largest.
+_INT8_LIMIT, _INT8_SHARE = 2.0**-2, 2.0**-6
 
 Key = tuple[int, torch.dtype, int, int, str, int]
 
@@ -75,7 +76,9 @@ def check(
         pairs = zip(results_of(tested, probe, there), results_of(trusted, probe, here), strict=True)
         for (part, result), (_, answer) in pairs:
             error = _largest_error(result.cpu().float(), answer)
-            limit = (_INT8_LIMIT if probe.int8 else _LIMITS[dtype]) * (answer.abs().max().item() if is_relative else 1)
+            limit = _LIMITS[dtype] * (answer.abs().max().item() if is_relative else 1)
+            if probe.int8:
+                limit = max(_INT8_LIMIT, _INT8_SHARE * answer.nan_to_num(0, 0, 0).abs().max().item())
             if not error <= limit:
                 failures.append(f"{probe.name}, {part}: error {error:.3g}, limit {limit:.3g}")
     if failures:

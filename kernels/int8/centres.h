@@ -15,9 +15,18 @@ class Centres {
   enum Tensor { kQ, kK, kV };
 
   struct Memory {
-    int tokens[FAR_CENTRE_SAMPLES];
+    i64 offsets[FAR_CENTRE_SAMPLES];  // From the head's first token.
+    u32 is_present[FAR_CENTRE_SAMPLES];
     float means[kParts][kHeadSize];
     float centre[kHeadSize], log_spreads[kHeadSize];
+  };
+
+  // A thread takes some channels of one part, whose samples come from all over the head. This kernel's time is all
+  // latency, so they are read at once.
+  static constexpr int kPartSamples = FAR_CENTRE_SAMPLES / kParts;
+  struct Samples {
+    Piece<kDtype> pieces[kPartSamples];
+    u32 present;  // A bit for each.
   };
 
  public:
@@ -30,19 +39,24 @@ class Centres {
   FAR_DEVICE void run() const {
     FAR_LDS Memory memory;
     follow_previous_stage();
-    for (u32 i = thread_index(); i < FAR_CENTRE_SAMPLES; i += kThreads) memory.tokens[i] = draw(i);
+    for (u32 i = thread_index(); i < FAR_CENTRE_SAMPLES; i += kThreads) {
+      const int token = draw(i);
+      memory.offsets[i] = address_of(larger(token, 0)) - address_of(0);
+      memory.is_present[i] = token != kNoToken;
+    }
     workgroup_barrier();
 
+    const Samples samples = load(memory);
     const bool has_channel = thread_index() < kHeadSize;
-    const float centre = middle_mean(memory, [](float value, int) { return value; });
+    const float centre = middle_mean(memory, samples, [](float value, int) { return value; });
     float *const destination = tensor_ == kQ ? head_.template query_centre<kHeadSize>()
                                              : head_.template centre<kHeadSize>(FAR_KEY_CENTRE + tensor_ - kK);
     if (has_channel) destination[thread_index()] = memory.centre[thread_index()] = centre;
     if (tensor_ != kV) return;
     workgroup_barrier();
 
-    const float spread =
-        middle_mean(memory, [&](float value, int channel) { return __builtin_fabsf(value - memory.centre[channel]); });
+    const float spread = middle_mean(
+        memory, samples, [&](float value, int channel) { return __builtin_fabsf(value - memory.centre[channel]); });
     if (has_channel) memory.log_spreads[thread_index()] = spread > FAR_LEAST_RANGE ? fast_log2(spread) : kNan;
     workgroup_barrier();
     if (has_channel) head_.template centre<kHeadSize>(FAR_VALUE_UNITS)[thread_index()] = larger(spread, usual(memory));
@@ -64,11 +78,40 @@ class Centres {
     return kNoToken;
   }
 
+  FAR_DEVICE static u32 own_part() { return thread_index() / (kHeadSize / kPiece); }
+  FAR_DEVICE static int own_channel() { return static_cast<int>(thread_index() * kPiece % kHeadSize); }
+
+  FAR_DEVICE const char *address_of(int token) const {
+    return tensor_ == kQ ? head_.row(token).in(problem_.q)
+                         : head_.key(token).in(tensor_ == kK ? problem_.k : problem_.v);
+  }
+
+  FAR_DEVICE Samples load(const Memory &memory) const {
+    const int size = tensor_ == kV ? problem_.value_head_size : problem_.head_size;
+    const char *const first = address_of(0);
+    Samples samples;
+    samples.present = 0;
+    FAR_UNROLL for (int i = 0; i < kPartSamples; i++) {
+      const u32 sample = i * kParts + own_part();
+      samples.pieces[i] = Piece<kDtype>::load(first + memory.offsets[sample], own_channel(), size);
+      samples.present |= memory.is_present[sample] << i;
+    }
+    return samples;
+  }
+
   // Of term(value, channel), for the channel of this thread's number. Parts that are empty or not finite do not count.
   template <class Term>
-  FAR_DEVICE float middle_mean(Memory &memory, Term term) const {
-    average_parts(memory, term);
+  FAR_DEVICE static float middle_mean(Memory &memory, const Samples &samples, Term term) {
+    const float own_share = fast_reciprocal(static_cast<float>(count_bits(samples.present)));
+    FAR_UNROLL for (int c = 0; c < kPiece; c++) {
+      float sum = samples.present ? 0.0f : kNan;
+      FAR_UNROLL for (int i = 0; i < kPartSamples; i++) {
+        sum += samples.present >> i & 1 ? term(samples.pieces[i][c], own_channel() + c) * own_share : 0.0f;
+      }
+      memory.means[own_part()][own_channel() + c] = sum;
+    }
     workgroup_barrier();
+
     float means[kParts], total = 0.0f;
     int count = 0;
     FAR_UNROLL for (int part = 0; part < kParts; part++) {
@@ -77,40 +120,25 @@ class Centres {
       means[part] = counts ? mean : kInfinity;
       count += counts;
     }
+    sort(means);
     const int first = count / 4, end = count - first;
     const float share = fast_reciprocal(static_cast<float>(end - first));
-    FAR_UNROLL for (int part = 0; part < kParts; part++) {
-      int rank = 0;
-      FAR_UNROLL for (int other = 0; other < kParts; other++) {
-        rank += other < part ? means[other] <= means[part] : means[other] < means[part];
-      }
-      total += rank >= first && rank < end ? means[part] * share : 0.0f;
-    }
+    FAR_UNROLL for (int rank = 0; rank < kParts; rank++) total +=
+        rank >= first && rank < end ? means[rank] * share : 0.0f;
     return total;
   }
 
-  // A thread takes some channels of one part, whose samples come from all over the head.
-  template <class Term>
-  FAR_DEVICE void average_parts(Memory &memory, Term term) const {
-    constexpr int kAtOnce = 8, kPartSamples = FAR_CENTRE_SAMPLES / kParts;
-    const u32 part = thread_index() / (kHeadSize / kPiece);
-    const int channel = static_cast<int>(thread_index() * kPiece % kHeadSize);
-    const far_kernel_tensor keys = tensor_ == kK ? problem_.k : problem_.v;
-    const int size = tensor_ == kV ? problem_.value_head_size : problem_.head_size;
-    float sums[kPiece] = {}, count = 0.0f;
-    FAR_KEEP_LOOP for (int first = 0; first < kPartSamples; first += kAtOnce) {
-      FAR_UNROLL for (int i = first; i < first + kAtOnce; i++) {
-        const int token = memory.tokens[i * kParts + part], read = larger(token, 0);
-        float values[kPiece];
-        load_piece<kDtype>(values, tensor_ == kQ ? head_.row(read).in(problem_.q) : head_.key(read).in(keys), channel,
-                           size);
-        count += token != kNoToken ? 1.0f / kPartSamples : 0.0f;
-        FAR_UNROLL for (int c = 0; c < kPiece; c++) {
-          sums[c] += token != kNoToken ? term(values[c], channel + c) * (1.0f / kPartSamples) : 0.0f;
+  // Odd-even transposition.
+  FAR_DEVICE static void sort(float (&values)[kParts]) {
+    FAR_KEEP_LOOP for (int round = 0; round < kParts / 2; round++) {
+      FAR_UNROLL for (int first = 0; first < 2; first++) {
+        FAR_UNROLL for (int i = first; i + 1 < kParts; i += 2) {
+          const float least = -fast_max(-values[i], -values[i + 1]);
+          values[i + 1] = fast_max(values[i], values[i + 1]);
+          values[i] = least;
         }
       }
     }
-    FAR_UNROLL for (int c = 0; c < kPiece; c++) memory.means[part][channel + c] = sums[c] * fast_reciprocal(count);
   }
 
   // The geometric mean of the spreads. No unit is smaller, since a channel may be quiet in the sample alone.

@@ -9,16 +9,24 @@ namespace far {
 constexpr int kPiece = FAR_CENTRE_LANE_CHANNELS;
 static_assert(kPiece == kHeadSizeStep);
 
-// kPiece channels of a token, from `channel`. Those past its `size` are zeros.
+// kPiece channels of a token, as they are stored.
 template <Dtype kDtype>
-FAR_DEVICE void load_piece(float *values, const char *token, int channel, int size) {
-  constexpr int kElements = kChunkElements<kElementBytes<kDtype>>;
-  FAR_UNROLL for (int first = 0; first < kPiece; first += kElements) {
-    const auto loaded = load_as<Chunk>(token + (smaller(channel, size - kPiece) + first) * kElementBytes<kDtype>);
-    const Chunk chunk = channel < size ? loaded : Chunk{};
-    FAR_UNROLL for (int i = 0; i < kElements; i++) values[first + i] = chunk_element<kDtype>(chunk, i);
+struct Piece {
+  static constexpr int kElements = kChunkElements<kElementBytes<kDtype>>;
+  Chunk chunks[kPiece / kElements];
+
+  // Channels past the token's `size` are zeros.
+  FAR_DEVICE static Piece load(const char *token, int channel, int size) {
+    Piece piece;
+    FAR_UNROLL for (int first = 0; first < kPiece; first += kElements) {
+      const auto loaded = load_as<Chunk>(token + (smaller(channel, size - kPiece) + first) * kElementBytes<kDtype>);
+      piece.chunks[first / kElements] = channel < size ? loaded : Chunk{};
+    }
+    return piece;
   }
-}
+
+  FAR_DEVICE float operator[](int i) const { return chunk_element<kDtype>(chunks[i / kElements], i % kElements); }
+};
 
 // Adds a bias in powers of two. What it has beyond kHugeBias is not converted, so the lowest finite one stays finite.
 constexpr float kHugeBias = -1e30f;

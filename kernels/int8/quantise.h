@@ -80,14 +80,16 @@ class Quantise {
     char *const tile = args_.tiles + (u64{head.stored_index()} * args_.steps + step) * (2 * FAR_INT8_KEYS * kHeadSize);
     const auto terms = [&](int shared) { return args_.step_terms + u64{head.index() + shared} * args_.steps + step; };
 
+    prefetch(source.k + (is_first_half() ? 0 : (problem_.head_size - 1) * kElementBytes<kDtype>));
     const float value_scale = take_values(head, source.v, is_present, tile + FAR_INT8_KEYS * kHeadSize);
     Token key(source.k, problem_.head_size);
     key.subtract(head.centre<kHeadSize>(FAR_KEY_CENTRE), is_present);
+    const int term = term_index<Unit>(own_token() / Unit::kLaneColumns, own_token() % Unit::kLaneColumns);
     FAR_KEEP_LOOP for (int shared = 0; shared < problem_.shared_heads; shared++) {
       const float logit = key.dot(head.query_centre<kHeadSize>() + shared * kHeadSize) * problem_.score_scale;
       if (!is_first_half()) continue;
-      terms(shared)->biases[own_token()] = add_bias(logit * kLog2e + fast_log2(value_scale), source.bias);
-      terms(shared)->inverse_value_scales[own_token()] = fast_reciprocal(value_scale);
+      terms(shared)->biases[term] = add_bias(logit * kLog2e + fast_log2(value_scale), source.bias);
+      terms(shared)->inverse_value_scales[term] = fast_reciprocal(value_scale);
     }
     key.rotate();
     const float scale = key.template scale<FAR_KEY_GROUP>(FAR_LEAST_RANGE);

@@ -57,7 +57,7 @@ class Int8Rows {
       for_each_row([&](int r) { scales_[r][g] = spread(row_scales_[r] * key_scale); });
     }
     FAR_UNROLL for (int first = 0; first < kColumns; first += 4) {
-      const auto biases = load_as<Four>(terms.biases + Unit::first_column() + first);
+      const auto biases = load_as<Four>(terms.biases + own_term(first));
       for_each_row([&](int r) {
         Four &logits = logits_[r][first / 4] = biases;
         keep_together(logits);
@@ -87,7 +87,7 @@ class Int8Rows {
       });
     }
     FAR_UNROLL for (int first = 0; first < kColumns; first += 4) {
-      const auto inverse_scales = load_as<Four>(terms.inverse_value_scales + Unit::first_column() + first);
+      const auto inverse_scales = load_as<Four>(terms.inverse_value_scales + own_term(first));
       for_each_row([&](int r) {
         Four four;
         FAR_UNROLL for (int i = 0; i < 4; i++) four[i] = fast_exp2(logit(r, first + i));
@@ -133,6 +133,8 @@ class Int8Rows {
   }
 
  private:
+  FAR_DEVICE static int own_term(int column) { return term_index<Unit>(Unit::first_column() / kColumns, column); }
+
   // Instructions that issue together must use different register banks. So each gets a copy of a row's numbers, and
   // columns lie in neighbouring registers.
   FAR_DEVICE static Spread spread(float value) {
@@ -191,7 +193,7 @@ class Int8Rows {
     const bool has_lost = max_[r] < kSaturated;
     float max = kLowest;
     FAR_UNROLL for (int c = 0; c < kColumns; c++) {
-      const float inverse_scale = terms.inverse_value_scales[fresh(Unit::first_column()) + c];
+      const float inverse_scale = terms.inverse_value_scales[fresh(own_term(0)) + term_index<Unit>(0, c)];
       set_logit(r, c, logit(r, c) - (has_lost ? fast_log2(inverse_scale) : 0.0f));
       max = fast_max(max, logit(r, c));
     }

@@ -17,7 +17,10 @@ class Token {
   FAR_DEVICE static u32 chunk_index(int own) { return 2 * own + thread_index() % 2; }
 
   FAR_DEVICE Token(const char *address, int size) {
-    FAR_UNROLL for (int i = 0; i < kValues; i += kPiece) load_piece<kDtype>(values_ + i, address, channel(i), size);
+    FAR_UNROLL for (int i = 0; i < kValues; i += kPiece) {
+      const auto piece = Piece<kDtype>::load(address, channel(i), size);
+      FAR_UNROLL for (int j = 0; j < kPiece; j++) values_[i + j] = piece[j];
+    }
   }
 
   // value = change(value, the same channel of `row`)

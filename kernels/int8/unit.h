@@ -40,4 +40,10 @@ concept Int8Products = requires(U unit, int index, float value, char *lds, const
   unit.weigh(lds, lds, weights, add);  // With V's: unsigned bytes, from 0.
 };
 
+// Where a key's terms lie among its step's. A row's lanes then read neighbouring chunks, which meet no LDS bank twice.
+template <Int8Products Unit>
+FAR_DEVICE constexpr int term_index(int part, int column) {
+  return (column / 4 * (kSquareSide / Unit::kLaneColumns) + part) * 4 + column % 4;
+}
+
 }  // namespace far

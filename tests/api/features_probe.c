@@ -25,5 +25,6 @@ far_status far_launch_plan(far_device *device, far_plan *plan, const far_forward
   return FAR_OK;
 }
 far_status far_cpu_forward(const far_forward_args *args, const char **kernel, far_error *error) { return FAR_OK; }
+bool far_cpu_int8_pays(const far_forward_args *args) { return false; }
 far_status far_cpu_backward(const far_backward_args *args, const char **kernel, far_error *error) { return FAR_OK; }
 far_status far_cpu_append(const far_append_args *args, const char **kernel, far_error *error) { return FAR_OK; }

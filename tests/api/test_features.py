@@ -32,6 +32,7 @@ ASKS_FOR = {
     "row_mask": {"mask": c_api.Mask(SOMEWHERE, 0, 4096, 4096, 1, 3)},
     "block_mask": {"block_mask": c_api.Mask(SOMEWHERE, 0, 0, 64, 1, 3)},
     "sparse": {"keep": 0.5, "always_prepares": 1},
+    "int8": {"int8": 2},
     "softcap": {"softcap": 5.0},
     "alibi": {"alibi_slopes": SOMEWHERE},
     "dropout": {"dropout_p": 0.5},
@@ -82,7 +83,9 @@ def test_every_feature_is_tried():
 def test_every_planner_and_the_cpu_refuse_an_undeclared_feature(feature, tmp_path, monkeypatch):
     core = core_without(feature, tmp_path, monkeypatch)
     for target, which, *problem in itertools.product(TARGETS, range(3), (1, 400), (64, 256, 512), (0, 2), (0, 1)):
-        if feature == "sparse" and problem[1] != 64:  # Such a call is exact.
+        if feature in ("sparse", "int8") and problem[1] != 64:  # Such a call is exact.
+            continue
+        if feature == "int8" and target != "cpu" and not manifest.family_of(target).int8_header:
             continue
         if (problem[1] > 256 and (which == passes.BACKWARD or feature == "paged")) or (which, feature) == (
             passes.APPEND,
@@ -107,6 +110,7 @@ SETS = {
     "attn_mask": torch.zeros(5),
     "dropout_p": 0.5,
     "keep": 0.5,
+    "int8": 1,
     **dict.fromkeys(("block_mask", "protected_queries", "protected_keys"), torch.ones(1, dtype=torch.bool)),
     **dict.fromkeys(("dropout_seed", "query_offsets", "key_offsets", "key_starts", "key_lengths"), INDICES),
     **dict.fromkeys(("key_batches", "block_table"), INDICES),

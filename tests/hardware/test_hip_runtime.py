@@ -11,7 +11,7 @@ import functools
 import os
 
 import pytest
-from support import c_api_cases
+from support import c_api_cases, int8_cases
 from support.c_api_cases import NAMED, Gradients
 from support.cases import Case
 from support.common import kernels_run
@@ -22,9 +22,8 @@ from flash_attn_rocm._machine import build_info
 from flash_attn_rocm._manifest import DTYPES, code_objects
 from flash_attn_rocm._native import devices
 
-CASES = c_api_cases.OTHER_SMALL + (
-    c_api_cases.MEDIUM if os.environ.get("FLASH_ATTN_ROCM_TEST_HIP_MEDIUM") == "1" else ()
-)
+WITH_MEDIUM = os.environ.get("FLASH_ATTN_ROCM_TEST_HIP_MEDIUM") == "1"
+CASES = [case for each in (c_api_cases, int8_cases) for case in each.OTHER_SMALL + each.MEDIUM * WITH_MEDIUM]
 REPEATS = int(os.environ.get("FLASH_ATTN_ROCM_TEST_HIP_REPEATS", "2"))
 VARLEN = PackedCase("varlen", (33, 2), (20, 19), 128, causal=True)
 

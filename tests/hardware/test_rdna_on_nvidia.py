@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import c_api_cases
+from support import c_api_cases, int8_cases
 from support.common import kernels_run
 from support.hip_runtime import Hip
 
@@ -25,6 +25,7 @@ CODE_OBJECTS = [
     for source, dtype, size in code_objects(target)
     if target in TARGETS[dtype]
 ]
+CASES = [case for each in (c_api_cases, int8_cases) for case in (*each.FULL, *each.MEDIUM, *each.OTHER_SMALL)]
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +64,6 @@ def test_every_kernel(devices, target, source, dtype, size):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("case", [*c_api_cases.FULL, *c_api_cases.MEDIUM, *c_api_cases.OTHER_SMALL], ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_accuracy(devices, case, dtype):
     run_and_check(devices, case, dtype, TARGETS[dtype])

@@ -31,7 +31,7 @@ KINDS = {
     "append_general",
     *(
         f"{source}_{entry.name}"
-        for source in ("survey", "sparse", "vector_sparse")
+        for source in ("survey", "sparse", "vector_sparse", "int8")
         for entry in SOURCES[source].entries
     ),
 }

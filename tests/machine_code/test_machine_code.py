@@ -39,9 +39,9 @@ def kernel_named(target, name):
 @pytest.fixture(scope="module")
 def host_argument_bytes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("argument")
-    kinds = ("forward", "backward", "append", "survey", "sparse")
+    kinds = ("forward", "backward", "append", "survey", "sparse", "int8")
     lines = "".join(f'printf("%zu ", sizeof(far_{kind}_kernel_args));' for kind in kinds)
-    (folder / "size.c").write_text(f'#include <stdio.h>\n#include "abi/args.h"\nint main(void) {{ {lines} }}\n')
+    (folder / "size.c").write_text(f'#include <stdio.h>\n#include "abi/int8.h"\nint main(void) {{ {lines} }}\n')
     subprocess.run([*c_compiler(), f"-I{ROOT / 'kernels'}", "size.c", "-o", "size.exe"], cwd=folder, check=True)
     sizes = dict(zip(kinds, map(int, subprocess.check_output([folder / "size.exe"]).split()), strict=True))
     return sizes | dict.fromkeys(("wide", "vector"), sizes["forward"])
@@ -64,7 +64,7 @@ def test_resources(target, host_argument_bytes):
     assert len(found) >= 9
     for item, kernel in found:
         source = SOURCES[item.source].stem
-        kind = "forward" if "_attend_" in kernel.name else source.removeprefix("vector_")
+        kind = "forward" if "sparse_attend_" in kernel.name else source.removeprefix("vector_")
         assert kernel.argument_bytes == host_argument_bytes[kind], kernel
         assert kernel.lds_bytes <= 64 * 1024, kernel
         if kernel.wave_size == 32:
@@ -126,6 +126,19 @@ def test_skipping_blocks_costs_the_hot_loop_little(target, stem, dtype, size):
     kernel, dense = (kernel_named(target, f"{each}_{dtype}_d{size}") for each in (stem, "forward_plain"))
     assert kernel.scratch_bytes == 0
     assert kernel.share >= dense.share - 0.03
+
+
+@pytest.mark.parametrize("entry", ["plain", "attend"])
+def test_the_8_bit_loop_of_rdna4_has_few_other_instructions(entry):
+    kernel = kernel_named("gfx1201", f"int8_{entry}_fp16_d128")
+    assert (kernel.hot_loop["matrix"], kernel.scratch_bytes) == (64, 0)
+    assert 100 < kernel.hot_loop["valu"] <= 300
+
+
+def test_the_8_bit_loop_of_rdna2_saves_a_third_of_the_cycles():
+    exact, in_bytes = (kernel_named("gfx1030", f"{stem}_fp16_d128") for stem in ("vector_general", "int8_plain"))
+    assert in_bytes.hot_loop["dot"] == 2 * (128 * 64 // in_bytes.threads) * 128 // 4  # Only the necessary ones.
+    assert 2 * in_bytes.share / exact.share >= 1.5  # An instruction has twice the products.
 
 
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])

@@ -1,5 +1,6 @@
 """The hot kernels meet no LDS bank conflict. simulator/banks.py has the model."""
 
+import re
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ from support import c_api_cases
 from support.c_api_cases import Gradients, Tiled
 from support.cases import Case
 from support.hip_runtime import Mirror
+from support.int8_cases import Int8Case
 
 from flash_attn_rocm._manifest import SOURCES
 
@@ -23,6 +25,7 @@ CROSSED = {"gfx1100": [True], "gfx1201": [False], "gfx90a": [True], "gfx942": [T
 KERNELS = [
     *((site, source) for site in sites.MATRIX + sites.VECTOR if site.size in SIZES for source in site.sources),
     *((site, source) for site, source in sites.ALTERNATIVES if site.size in SIZES),
+    *((site, "int8") for site in sites.INT8),
 ]
 
 
@@ -30,17 +33,22 @@ KERNELS = [
 def test_no_conflicts(site, source):
     base, tiling = SOURCES[source].stem, SOURCES[source].tiling
     rows = 129 if base == "forward" else 33  # More than any decode tile holds.
-    case, hip = Case("one-workgroup", rows, 64, site.size), SimulatedHip()
+    kind = Int8Case if base == "int8" else Case
+    case, hip = kind("one-workgroup", rows, 64, site.size), SimulatedHip()
     case = Tiled(Gradients(case) if "backward" in base else case, tiling)
-    with (
-        hip.open_target(site.target) as device,
-        banks.traced(hip) as traces,
-        hip.launches(lambda launch: f"/{source}_" in launch.kernel) as launches,
-    ):
+    first_accesses = []
+
+    def run_last(launch):
+        """Only the loop counts, but on NaN from stages that had not run it would take rare branches."""
+        first_accesses.append(banks.accesses_so_far(hip))
+        return launch.blocks if re.search("centres|quantise", launch.kernel) else f"/{source}_" in launch.kernel
+
+    with hip.open_target(site.target) as device, banks.traced(hip) as traces, hip.launches(run_last) as launches:
         c_api_cases.run(device, Mirror(hip), case, site.dtype)
+    trace = traces[0][first_accesses[-1] if base == "int8" else 0 :]
     assert f"/{source}_" in launches[-1].kernel
     for crossed in CROSSED.get(site.target, [True, False]):
-        costs = banks.costs(traces[0], crossed_loads=crossed)
+        costs = banks.costs(trace, crossed_loads=crossed)
         assert {kind for kind, _ in costs} == {"load", "store"}
         assert all(cost.cycles == cost.phases for cost in costs.values()), costs
 

@@ -14,6 +14,7 @@ from support.sequence_cases import CacheCase, PackedCase
 if sys.platform != "linux":
     pytest.skip("the lane simulator needs Linux", allow_module_level=True)
 
+from simulator import sites
 from simulator.stand_in import SimulatedHip
 
 FAR = 2**33 + 16  # Bytes: more than 2^31 elements of any dtype.
@@ -159,3 +160,14 @@ def test_far_gradients_and_caches(monkeypatch, loop, case, axis, stride):
     monkeypatch.setattr(c_api, "describe_tensor", memory.spread_view)
     with hip.open_target(target) as device:
         c_api_cases.run_and_check(device, memory, case, dtype)
+
+
+@pytest.mark.parametrize(("axis", "stride"), [(0, FAR), (1, 2**28), (2, FAR)], ids=["batch", "tokens", "heads"])
+@pytest.mark.parametrize("name", ["int8-gqa", "int8-sparse-odd-group"])
+def test_far_inputs_of_8_bit_attention(monkeypatch, name, axis, stride):
+    (site, case), *_ = sites.int8_in_turns([dataclasses.replace(c_api_cases.NAMED[name], layout="bnhd")])
+    memory = SpreadMirror(hip := SimulatedHip(), axis, stride)
+    monkeypatch.setattr(c_api, "describe_tensor", memory.spread_view)
+    with hip.open_target(site.target) as device, kernels_run() as ran:
+        c_api_cases.run_and_check(device, memory, case, site.dtype)
+    assert any("int8" in kernel for kernel in ran)

@@ -12,10 +12,12 @@ from support import c_api, c_api_cases, cases
 from support.c_api_cases import NAMED, Gradients
 from support.hip_runtime import Mirror
 
+from flash_attn_rocm._native.options import INT8_ALWAYS, INT8_IF_FASTER
+
 if sys.platform != "linux":
     pytest.skip("the lane simulator needs Linux", allow_module_level=True)
 
-from simulator import build
+from simulator import build, sites
 from simulator.stand_in import SimulatedHip
 
 # The smallest, slowest-clocked and largest cards: a target of the family, multiprocessors (on RDNA, pairs of compute
@@ -209,7 +211,20 @@ def test_cutting_a_call_changes_no_bit(target, dtype, case):
     c_api_cases.check(results[1], case, dtype)
 
 
-# ---- Masks and sparse attention ----
+@pytest.mark.parametrize("name", ["int8-gqa", "int8-surveyed-rows", "int8-sparse-protected"])
+def test_cutting_an_8_bit_call_changes_no_bit(name):
+    (site, case), *_ = sites.int8_in_turns([NAMED[name]])
+    hip, results, counts = SimulatedHip(), [], []
+    for core in (c_api.CORE, build.slow_core()):
+        with hip.open_target(site.target, 1, core=core) as device, hip.launches() as launches:
+            results.append(c_api_cases.run(device, Mirror(hip), case, site.dtype))
+        counts.append(collections.Counter(each.kernel for each in launches if "int8" in each.kernel))
+    assert len(counts[0]) == 3
+    assert all(whole == 1 < counts[1][kernel] for kernel, whole in counts[0].items())
+    assert c_api_cases.same_bits(*results)
+
+
+# ---- Masks and approximations ----
 
 
 def planned(kernels, card, tokens, heads, key_heads=None, size=64, **options):
@@ -260,3 +275,29 @@ def test_a_small_gpu_routes_and_attends_in_short_launches(hollow_kernels):
     for entry, flops in (("route", 2 * 4 * tokens), ("attend", 2 * 128 * tokens * 64)):  # Of one tile, at worst.
         assert len(launches[entry]) > 1
         assert max(each.blocks for each in launches[entry]) * flops / flops_per_second < 0.25
+
+
+@pytest.mark.parametrize("card", ["Steam Deck", "Radeon 740M", "RX 9060 XT"])
+def test_an_8_bit_call_has_short_launches_and_takes_less_memory_than_its_inputs(hollow_kernels, card):
+    tokens, heads, flops_per_second = 75600, 40, CARDS[card][2] * 1e12 / 4
+    workspace, launches = planned(hollow_kernels, card, tokens, heads, size=128, int8=INT8_ALWAYS)
+    assert workspace < 0.6 * 3 * tokens * heads * 128 * 2
+    most_blocks = max(each.blocks for each in covering_a_grid(launches["plain"]))
+    assert most_blocks * 4 * 128 * tokens * 128 / flops_per_second < 0.5  # 8 bits may be twice as fast.
+
+
+@pytest.mark.parametrize(
+    ("card", "tokens", "size", "gains"),
+    [
+        ("RX 9070 XT", 16384, 128, True),
+        ("RX 6950 XT", 4096, 64, True),
+        ("RX 9070 XT", 256, 128, False),
+        ("RX 9070 XT", 16384, 160, False),
+        ("RX 7900 XTX", 16384, 128, False),
+        ("Radeon VII", 16384, 128, False),
+    ],
+)
+def test_8_bits_run_only_where_they_gain(hollow_kernels, card, tokens, size, gains):
+    _, launches = planned(hollow_kernels, card, tokens, 24, size=size, int8=INT8_IF_FASTER)
+    assert launches
+    assert ("quantise" in launches) == gains

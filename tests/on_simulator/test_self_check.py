@@ -7,7 +7,7 @@ import types
 
 import pytest
 import torch
-from support import cases, sequence_cases, sparse_cases, torch_api
+from support import cases, int8_cases, sequence_cases, sparse_cases, torch_api
 from support.common import kernels_run, needs_gpu
 
 import flash_attn_rocm
@@ -316,6 +316,8 @@ def test_gpu_checks_each_suite_at_its_own_first_use(checks):
     assert new_suites(sequence_cases.CacheCase("append", 1, (50,), appended=1)) == ["append", "sequences"]
     assert new_suites(cases.Case("mask", 40, 70, mask=("bool", "qk"))) == ["masks"]
     assert new_suites(sparse_cases.SparseCase("sparse", 128, 256)) == ["sparse"]
+    assert new_suites(int8_cases.Int8Case("int8", 128, 256)) == ["int8"]
+    assert new_suites(int8_cases.SparseInt8Case("both", 128, 256)) == ["sparse int8"]
     assert {key[-2] for key in self_check.settled} == set(SUITES)
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import c_api, c_api_cases, rules
+from support import c_api, c_api_cases, int8_cases, rules
 from support.c_api_cases import NAMED, Gradients
 from support.cases import Case
 from support.ci import IN_CI, LONG
@@ -91,7 +91,11 @@ def test_a_kernel_without_the_tiling_runs_as_without_it(hip, case):
     assert runs[0] == runs[1]
 
 
-@pytest.mark.parametrize(("site", "case"), slow_when_large(sites.in_turns(c_api_cases.OTHER_SMALL)), ids=str)
+@pytest.mark.parametrize(
+    ("site", "case"),
+    slow_when_large(sites.in_turns(c_api_cases.OTHER_SMALL) + sites.int8_in_turns(int8_cases.OTHER_SMALL)),
+    ids=str,
+)
 def test_accuracy(hip, device, site, case):
     c_api_cases.run_and_check(device, Mirror(hip), case, site.dtype)
 
@@ -209,6 +213,7 @@ _ORDERED = (
                 Gradients(Case("order-pairs", 75, 70, 256)),
             ]
         ),
+        *sites.int8_in_turns(NAMED[f"int8-{name}"] for name in ("gqa", "surveyed-rows", "sparse-protected")),
     ],
     ids=str,
 )
@@ -288,7 +293,7 @@ def guarded_passes(device, memory):
         return device.append(memory, (q, k, v), as_options(options) | new._asdict() | {"k": new.new_k, "v": new.new_v})
 
     return {
-        **dict.fromkeys(("masks", "sparse", "paged"), (forward, passes.forward)),
+        **dict.fromkeys(("masks", "sparse", "sparse int8", "paged"), (forward, passes.forward)),
         "backward": (backward, passes.both),
         "append": (append, passes.append),
     }
@@ -300,6 +305,7 @@ def guarded_passes(device, memory):
         *((site, source) for site in (sites.SMALLEST if IN_CI or LONG else ONE_PER_FAMILY) for source in site.sources),
         *((site, source) for site in ONE_PER_FAMILY for source in ("append", "survey")),
         *{source: (site, source) for site, source in sites.OTHERS if "sparse" in source}.values(),
+        *((site, "int8") for site in sites.INT8[:: 1 if IN_CI or LONG else 3]),
         *{
             source: (site, source)
             for site in sites.MATRIX + sites.VECTOR
@@ -312,6 +318,7 @@ def guarded_passes(device, memory):
 )
 def test_the_guard_reaches_every_kernel_and_raises_no_false_alarm(hip, device, site, source):
     suites = {"forward": ["masks", "paged"], "vector": ["masks", "paged"], "wide": ["masks"], "survey": ["masks"]}
+    suites |= dict.fromkeys(("sparse", "vector_sparse", "int8"), ("sparse int8",))
     pairs, problem = guarded_passes(device, Mirror(hip)), (c_api.DTYPE_NAMED[site.dtype], site.size, site.size)
     with kernels_run() as ran:
         for suite in suites.get(source, [source.removeprefix("vector_")]):

@@ -35,6 +35,10 @@ def traced(hip):
     result.append(trace[: length.value])
 
 
+def accesses_so_far(hip):
+    return ctypes.c_size_t.in_dll(hip.library, "sim_lds_trace_length").value
+
+
 def _numbered(*columns):
     """Give each distinct row a number."""
     numbers = np.zeros(len(columns[0]), np.int64)

@@ -18,16 +18,17 @@ _RAGGED = (
     *("mask-bool-odd-keys", "mask-bias_fp32", "mask-decode", "packed-dropout", "packed-paged"),
     *("cache-leftpad-chunk", "paged-across-pages", "gradients-mask-bool-odd-keys", "gradients-packed-dropout"),
     *("gradients-one-key-head-causal", "survey-odd-rows", "survey-transposed", "gradients-blocks-and-a-key-mask"),
+    *("int8-odd-rows", "int8-surveyed-keys", "int8-rows-without-keys"),
 )
 CASES = (
     *(
         case
-        for source, size in (("forward", 128), ("wide", 512), ("backward", 128), ("sparse", 128))
+        for source, size in (("forward", 128), ("wide", 512), ("backward", 128), ("sparse", 128), ("int8", 128))
         for case in every_kernel(source, size)
     ),
     *(with_head_size(NAMED[name], 120) for name in _RAGGED),
     with_head_size(NAMED["mask-wide"], 392),
-    with_head_size(NAMED["sparse-protected-keys"], 128),
+    *(with_head_size(NAMED[name], 128) for name in ("sparse-protected-keys", "int8-sparse-protected")),
 )
 FAULTS = tuple(with_head_size(case, 120) for case in c_api_cases.FAULTS if str(case).endswith(f"-is-{2**31 - 1}"))
 

@@ -12,7 +12,7 @@ from support.cases import PADDED_HEAD_SIZES
 from support.ci import IN_CI, LONG
 
 from build_tools.targets import family_of
-from flash_attn_rocm._manifest import SOURCES, code_objects
+from flash_attn_rocm._manifest import DTYPES, INT8_HEAD_SIZES, SOURCES, code_objects
 from simulator.build import KERNELS
 from simulator.stand_in import MATRIX_BUILDS, VECTOR_BUILDS
 
@@ -87,12 +87,19 @@ def _alternative_sites():
 
 ALTERNATIVES = tuple(_alternative_sites())
 MATRIX, VECTOR = tuple(_matrix_sites()), tuple(_vector_sites())
+# The loop's code differs with the family and the head size, and the quantiser's with the dtype.
+INT8 = tuple(
+    Site(target, DTYPES[(turn + step) % len(DTYPES)], size)
+    for turn, target in enumerate(("gfx1030", "gfx1201", "gfx1100"))
+    for step, size in enumerate(INT8_HEAD_SIZES)
+)
 SMALLEST = tuple(site for site in MATRIX + VECTOR if site.size <= VECTOR_SIZES[0])
 # With their sources: those that only some calls need.
 OTHERS = (
     *((site, source) for site in SMALLEST for source in ("append", "survey")),
     *((site, "sparse") for site in MATRIX if site.size in SOURCES["sparse"].head_sizes),
     *((site, "vector_sparse") for site in VECTOR if site.size in SOURCES["vector_sparse"].head_sizes),
+    *((site, "int8") for site in INT8),
 )
 
 
@@ -118,4 +125,13 @@ def in_turns(cases):
         chosen = [matrix[(turn + step) % len(matrix)] for step in ((0, 2) if IN_CI or LONG else (0,))]
         chosen += [vector[turn // every % len(vector)]] if turn % every == 0 else []
         pairs += [(site, case) for site in dict.fromkeys(chosen)]
+    return pairs
+
+
+def int8_in_turns(cases):
+    """Return (site, case) pairs: one family for a case, or in CI and in a long run all."""
+    pairs = []
+    for turn, case in enumerate(cases):
+        fitting = [site for site in INT8 if site.size == padded(max(c_api_cases.sizes(case)), INT8_HEAD_SIZES)]
+        pairs += [(site, case) for site in (fitting if IN_CI or LONG else [fitting[turn % len(fitting)]])]
     return pairs

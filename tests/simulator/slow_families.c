@@ -12,5 +12,6 @@ const far_family *far_family_of(const char *target) {
 }
 
 far_status far_cpu_forward(void) { return FAR_UNSUPPORTED_DEVICE; }
+bool far_cpu_int8_pays(void) { return false; }
 far_status far_cpu_backward(void) { return FAR_UNSUPPORTED_DEVICE; }
 far_status far_cpu_append(void) { return FAR_UNSUPPORTED_DEVICE; }

@@ -64,7 +64,7 @@ def code_objects(tmp_path_factory):
 _GRIDS = ("whole grid", "whole grid with splits", "sampled grid", "further launch")
 # Each kind of round, how many CI runs, and what some must come to.
 KINDS = {
-    "planner": (4000, [*_GRIDS, "split gradients", "surveyed", "no room for a survey", "sparse"]),
+    "planner": (4000, [*_GRIDS, "split gradients", "surveyed", "no room for a survey", "sparse", "8 bits"]),
     "hopper": (
         20000,
         [*_GRIDS, "tiles in turn", "claimed tiles", "stream-K tiles", "clusters", "clusters with splits"],

@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from flash_attn_rocm._manifest import MAX_PAGED_HEAD_SIZE, SOURCES, kernels
+from flash_attn_rocm._manifest import MAX_PAGED_HEAD_SIZE, SOURCES, family_of, features, kernels
 from support import c_api, cases, int8_cases, sequence_cases, sparse_cases
 from support.sequence_cases import CacheCase, differentiable
 
@@ -90,9 +90,7 @@ FULL = (
     *sparse_cases.FULL,
 )
 FAULTS = (*sequence_cases.FAULTS, *_gradients(packed=_PACKED_FAULTS), *_gradients(packed=_PACKED_FAULTS, splits=2))
-# Only some families have these kernels.
-INT8 = (*int8_cases.OTHER_SMALL, *int8_cases.MEDIUM, *int8_cases.FULL)
-NAMED = {str(case): case for case in OTHER_SMALL}
+NAMED = {str(case): case for case in (*OTHER_SMALL, *int8_cases.OTHER_SMALL)}
 
 
 def every_kernel(source, size):
@@ -105,7 +103,7 @@ def every_kernel(source, size):
     if source == "survey":
         return (NAMED["survey-faint"], NAMED["gradients-survey-odd-rows"])
     if source.endswith("sparse"):
-        return sparse_cases.every_kernel(size)
+        return (*sparse_cases.every_kernel(size), int8_cases.every_kernel(size)[-1])
     if source == "int8":
         return int8_cases.every_kernel(size)
     if source == "hopper":
@@ -201,8 +199,10 @@ def _smallest_backward(stem, size, tiling):
 
 
 def manifest_kernels(target, source, dtype, size):
-    """Return what the manifest says that a code object holds, named as in kernel_calls()."""
-    return {f"{target}/{symbol}" for symbol in kernels(source, dtype, size)}
+    """Return the kernels of a code object that its family can launch, named as in kernel_calls()."""
+    lacking = 0 if family_of(target).int8_header else features("int8")
+    pairs = zip(SOURCES[source].entries_at(size), kernels(source, dtype, size), strict=True)
+    return {f"{target}/{symbol}" for entry, symbol in pairs if not entry.requires & lacking}
 
 
 def assert_same_kernels(launched, expected):

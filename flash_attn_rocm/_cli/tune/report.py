@@ -33,8 +33,10 @@ def results(record: store.Record) -> str:
     counts = f"{tuned} of {len(classes.CLASSES)} classes" + f", and {len(chosen) - tuned} raced" * (tuned < len(chosen))
     parts = [
         table(("class", "our fastest", "over default", "over SDPA", "integrations use", "8 bits, if asked"), *rows),
-        "A ratio is the other's time over that of our fastest: above 1, ours is faster. "
-        "That of 8 bits is our fastest's time over theirs.",
+        (
+            "A ratio is the other's time over that of our fastest: above 1, ours is faster. "
+            "That of 8 bits is our fastest's time over theirs."
+        ),
         f"Tuned on {record.date}: {counts}. Another tiling won in {tiled}, and SDPA in {routed}.",
     ]
     if all(x.sdpa_ratio is None for x in chosen.values()):

@@ -117,14 +117,17 @@ void lay_out_call(call *drawn, bool on_gpu) {
                4, 1, false, on_gpu);
 }
 
-/* Keeps the sizes, and drops what sparse attention does not take. */
-static void make_sparse(far_forward_args *args) {
-  args->head_size = args->value_head_size = PICK(FAR_SPARSE_HEAD_SIZES);
-  args->causal = 0;
+static void drop_what_approximations_lack(far_forward_args *args) {
   args->window_left = args->window_right = -1;
   args->softcap = args->dropout_p = 0;
   args->splits = 0;
   args->block_mask.data = args->alibi_slopes = args->sinks = args->out_remainder = args->lse_remainder = NULL;
+}
+
+static void make_sparse(far_forward_args *args) {
+  drop_what_approximations_lack(args);
+  args->head_size = args->value_head_size = PICK(FAR_SPARSE_HEAD_SIZES);
+  args->causal = 0;
   args->mask.dtype = FAR_BOOL;
   args->keep = (float)between(1, 20) / 20;
   args->protected_queries = one_in(3) ? WANTED : NULL;
@@ -166,6 +169,10 @@ call draw_call(bool on_gpu) {
     drawn.append.rotary_interleaved = one_in(2);
   }
   if (drawn.pass == FORWARD && dense && one_in(4)) make_sparse(args);
+  if (drawn.pass == FORWARD && dense && one_in(3)) {
+    drop_what_approximations_lack(args);
+    args->int8 = PICK(FAR_INT8_IF_FASTER, FAR_INT8_ALWAYS);
+  }
   lay_out_call(&drawn, on_gpu);
   return drawn;
 }

@@ -2,6 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "abi/int8.h"
+#include "api/run.h"
 #include "api/validate.h"
 #include "plan/sparse.h"
 #include "runtime/device.h"
@@ -163,6 +165,17 @@ static void check_clusters(const far_device *device, const far_stage *stage, con
   tally(splits > 1 ? "clusters with splits" : "clusters");
 }
 
+/* Of the quantiser's arrays, the steps' terms come last. */
+static void check_bytes(const far_stage *loop, const far_forward_args *args, size_t workspace_bytes) {
+  far_int8_kernel_args kernel;
+  memcpy(&kernel, loop->args.bytes, sizeof kernel);
+  const int64_t steps = (int64_t)kernel.problem.batch * kernel.problem.key_heads * kernel.steps;
+  REQUIRE((int64_t)kernel.steps * FAR_INT8_KEYS >= args->key_length && steps <= UINT32_MAX);
+  REQUIRE((uintptr_t)kernel.step_terms + (uint64_t)steps * sizeof(far_step_terms) <=
+          (uintptr_t)args->workspace + workspace_bytes);
+  tally("8 bits");
+}
+
 static void check_forward(const far_device *device, const far_forward_args *args, size_t workspace_bytes) {
   const far_source source = next_stage->object->source;
   if (source == FAR_SOURCE_HOPPER) {
@@ -176,6 +189,7 @@ static void check_forward(const far_device *device, const far_forward_args *args
   } else {
     check_loop(loop);
   }
+  if (source == FAR_SOURCE_INT8) check_bytes(loop, args, workspace_bytes);
   REQUIRE(args->splits == 0 || kernel->splits <= args->splits);
   if (kernel->splits == 1) return;
 
@@ -268,7 +282,8 @@ static size_t workspace_for(const far_device *device, const call *drawn) {
   bare.key_starts = bare.key_lengths = bare.key_batches = NULL;
   bare.softmax_scale = bare.softcap = bare.dropout_p = 0;
   bare.appended_keys = 0;
-  if (bare.block_mask.data || bare.keep != 0 || one_in(2)) bare = drawn->forward; /* Or with all that it may. */
+  if (bare.block_mask.data || bare.keep != 0 || bare.int8 || one_in(2))
+    bare = drawn->forward; /* Or with all that it may. */
   const far_backward_args backward = {
       .struct_size = sizeof backward, .forward = &bare, .splits = drawn->backward.splits};
   size_t bytes = 0;
@@ -289,7 +304,10 @@ static void plan_and_check(far_device_info gpu, call drawn) {
 
   far_forward_args problem;
   REQUIRE(far_read_problem(&problem, &drawn.forward, true, NULL) == FAR_OK);
-  if (problem.keep != 0 && !far_sparse_pays_on(&device->facts, &problem)) problem.keep = 0;
+  far_forward_args exact = problem;
+  exact.int8 = FAR_NO_INT8;
+  if (problem.keep != 0 && !far_sparse_pays_on(&device->facts, &exact)) problem.keep = 0;
+  if (!far_runs_int8(device, &problem)) problem.int8 = FAR_NO_INT8;
   drawn.backward.forward = drawn.append.forward = &problem;
   checked_launches = 0;
   check_plan(device, &drawn, &problem);
