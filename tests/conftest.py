@@ -5,6 +5,7 @@ import pytest
 
 # torch.compile imports it late, which fails on Python 3.11 once any library has looked for pip.
 import setuptools  # noqa: F401
+import torch
 
 # Parallel workers share the cores, where OpenMP's threads would spin in each other's way.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -41,3 +42,15 @@ def pytest_runtest_teardown():
     has_gpu = torch and torch.cuda.is_initialized() and torch.cuda.is_available()  # A test may still be hiding it.
     if has_gpu and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def cpu_runs_8_bits(monkeypatch):
+    """A long call that asks for them does, even on a CPU that gains nothing. Many threads would have too few rows."""
+    if not (torch.cpu._is_vnni_supported() and torch.cpu._is_avx512_bf16_supported()):
+        for module in ("_functions.int8", "_functions.sparse", "_compat.sage_calls", "integrations.routing"):
+            monkeypatch.setattr(f"flash_attn_rocm.{module}.INT8_IF_FASTER", 2)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

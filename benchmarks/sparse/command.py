@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     measure.add_argument("--model", default="facebook/dinov2-small", help="a name or a folder (default: %(default)s)")
     measure.add_argument("--side", type=int, default=1792, help="of the picture, in pixels (default: %(default)s)")
     measure.add_argument("--keep", type=float, nargs="+", default=_KEEPS, help="(default: %(default)s)")
+    measure.add_argument("--int8", action="store_true", help="also in 8 bits, where that gains")
     measure.add_argument("--device", help="such as cuda:1, 1 or cpu (default: the largest GPU)")
     measure.add_argument("--rounds", type=int, default=15, help="timings of each call (default: %(default)s)")
     measure.set_defaults(run=_measure)
@@ -54,7 +55,7 @@ def _measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> No
 
     found = results.Results()  # Written after each stage, so that a later one's failure loses nothing.
     if device.type == "cuda":
-        timed = speeds.measure(VIDEO_480P, keeps, device, options.rounds)
+        timed = speeds.measure(VIDEO_480P, keeps, device, options.rounds, options.int8)
         print(tables.of_speeds(timed), flush=True)
         results.write(options.output, found := replace(found, speeds=timed))
     if options.photographs:
@@ -64,15 +65,17 @@ def _measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> No
 
 
 def _errors_on_dinov2(options: argparse.Namespace, keeps: Sequence[float], device: torch.device) -> results.Errors:
-    from benchmarks.sparse import dinov2  # Nothing else needs transformers and Pillow.
+    from benchmarks import layers  # Nothing else needs transformers and Pillow.
+    from benchmarks.sparse import dinov2
 
     pictures = [(path.stem, dinov2.pixels(path, options.side)) for path in options.photographs]
-    model = dinov2.load(options.model, device)
+    model = layers.load(options.model, device)
     if not (patches := dinov2.patches(model, options.side)):
         raise ValueError(f"--side is {options.side}, which is less than one patch")
     name = Path(options.model).resolve().name if Path(options.model).is_dir() else options.model
     data = f"q, k and v of each layer of {name} at {patches:,} patches of a photograph, bfloat16"
-    return errors.measure(((stem, dinov2.layers(model, pixels)) for stem, pixels in pictures), keeps, data)
+    found = ((stem, dinov2.layers(model, pixels)) for stem, pixels in pictures)
+    return errors.measure(found, keeps, data + ", with int8=True" * options.int8, options.int8)
 
 
 def _chart(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:

@@ -12,14 +12,16 @@ from flash_attn_rocm._cli.bench import kernels, report
 Layer = Sequence[torch.Tensor]  # q, k and v as flash_attn_func takes them, for the default scale.
 
 
-def measure(pictures: Iterable[tuple[str, Iterable[Layer]]], keeps: Sequence[float], data: str) -> Errors:
+def measure(
+    pictures: Iterable[tuple[str, Iterable[Layer]]], keeps: Sequence[float], data: str, int8: bool = False
+) -> Errors:
     """Each picture has a name and its layers, which may come one at a time. `data` describes them for the caption."""
     rows, device = [], None
     for picture, layers in pictures:
         by_layer = []
         for q, k, v in layers:
             device = q.device
-            by_layer.append(list(_of_layer(q, k, v, keeps)))
+            by_layer.append(list(_of_layer(q, k, v, keeps, int8)))
         if not by_layer:
             raise ValueError(f"{picture} has no layers")
         for keep, found in zip(keeps, zip(*by_layer, strict=True), strict=True):
@@ -34,11 +36,11 @@ def measure(pictures: Iterable[tuple[str, Iterable[Layer]]], keeps: Sequence[flo
 
 @torch.no_grad()
 def _of_layer(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keeps: Sequence[float]
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keeps: Sequence[float], int8: bool
 ) -> Iterator[tuple[float, bool]]:
     """For each keep, the error over all rows and heads, and whether the call ran exact."""
     exact = flash_attn_rocm.flash_attn_func(q, k, v).double()
     for keep in keeps:
         with kernels.recorded() as ran:
-            out = flash_attn_rocm.sparse_attn_func(q, k, v, keep=keep)
+            out = flash_attn_rocm.sparse_attn_func(q, k, v, keep=keep, int8=int8)
         yield float((out - exact).norm() / exact.norm()), not kernels.any_sparse(ran)

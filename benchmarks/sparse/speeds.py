@@ -13,12 +13,14 @@ from flash_attn_rocm._cli.bench.workloads import Workload
 from flash_attn_rocm._selection.loop import has_own_loops, shared_loop
 
 
-def measure(workload: Workload, keeps: Sequence[float], device: torch.device, rounds: int) -> Speeds:
+def measure(
+    workload: Workload, keeps: Sequence[float], device: torch.device, rounds: int, int8: bool = False
+) -> Speeds:
     """Both run the loop that AMD's GPUs run, even on a GPU that has its own."""
     with own_stream(device):
         stopwatch, (inputs, _) = Stopwatch(device), workload.inputs_on(device)
         exact = functools.partial(flash_attn_rocm.flash_attn_func, *inputs)
-        sparse = [functools.partial(flash_attn_rocm.sparse_attn_func, *inputs, keep=keep) for keep in keeps]
+        sparse = [functools.partial(flash_attn_rocm.sparse_attn_func, *inputs, keep=keep, int8=int8) for keep in keeps]
         with shared_loop():
             timers = [_timer(stopwatch, call) for call in (exact, *sparse)]
             ran_exact = list(map(_runs_exact, sparse))
@@ -28,7 +30,7 @@ def measure(workload: Workload, keeps: Sequence[float], device: torch.device, ro
     own_loop_ms = seconds.pop() * 1e3 if has_own_loops(device) else None
     rows = list(map(Speed, keeps, (exact_seconds / each for each in seconds), ran_exact))
     shape = f"{workload.keys:,} tokens x {workload.heads} heads x {workload.head_size}"
-    data = f"{shape}, {str(workload.dtype).removeprefix('torch.')}, synthetic video"
+    data = f"{shape}, {str(workload.dtype).removeprefix('torch.')}, synthetic video" + ", with int8=True" * int8
     return Speeds(data, report.describe(device), exact_seconds * 1e3, own_loop_ms, rows)
 
 

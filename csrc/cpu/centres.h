@@ -11,32 +11,44 @@
 #define TOKEN_VECTORS (FAR_MAX_INT8_HEAD_SIZE / LANES)
 typedef vec wide_token[TOKEN_VECTORS];
 
-/* NULL stands for a stretch of hidden keys. */
+/* NULL stands for no token. */
 typedef const char *token_sample[FAR_CENTRE_SAMPLES];
 
 /* Of every `stride`-th row from `first`. */
 INLINE void sample_rows(token_sample sample, const head_side *rows, int64_t first, int64_t stride) {
+  const unsigned count = (unsigned)(rows->tokens / stride);
   for (unsigned i = 0; i < FAR_CENTRE_SAMPLES; i++) {
-    sample[i] =
-        token_of(rows, first + stride * far_sample_place(i, FAR_CENTRE_SAMPLES, (unsigned)(rows->tokens / stride)));
+    const unsigned place = far_distinct_place(i, FAR_CENTRE_SAMPLES, count);
+    sample[i] = place < count ? token_of(rows, first + stride * place) : NULL;
   }
 }
 
-INLINE bool is_padding(const head_side *keys, int64_t key) {
-  const far_cpu_plan *plan = keys->plan;
-  if (!is_key_mask(plan)) return false;
-  const char *row = mask_row(&plan->args->mask, (token_place){keys->batch, 0, keys->key_head * plan->group});
-  return !(gather_biases(&plan->args->mask, row, span_at(key, 1))[0] > FAR_FAINTEST_SAMPLE);
+/* A key that no witness sees is probably padding. */
+ROUTINE bool is_witnessed(const head_side *keys, unsigned key) {
+  const far_forward_args *args = keys->plan->args;
+  for (int which = 0; args->mask.data && which < (args->mask.query_stride ? FAR_WITNESSES : 1); which++) {
+    const unsigned query = far_witness(which, key, (unsigned)args->query_length, (unsigned)args->key_length);
+    const char *row = mask_row(&args->mask, (token_place){keys->batch, query, keys->key_head * keys->plan->group});
+    if (gather_biases(&args->mask, row, span_at(key, 1))[0] > FAR_FAINTEST_SAMPLE) return true;
+  }
+  return !args->mask.data;
 }
 
-/* In place of padding, the first key of its stretch that is none. */
-INLINE void sample_keys(token_sample sample, const head_side *keys) {
+ROUTINE void sample_keys(token_sample sample, const head_side *keys) {
+  const unsigned count = (unsigned)keys->tokens;
+  unsigned present = 0, shown = 0;
   for (unsigned i = 0; i < FAR_CENTRE_SAMPLES; i++) {
-    int64_t key = far_sample_place(i, FAR_CENTRE_SAMPLES, (unsigned)keys->tokens);
-    far_span rest = {i * keys->tokens / FAR_CENTRE_SAMPLES, (i + 1) * keys->tokens / FAR_CENTRE_SAMPLES};
-    bool counts = !is_padding(keys, key);
-    while (!counts && rest.begin < rest.end) counts = !is_padding(keys, key = rest.begin++);
-    sample[i] = counts ? token_of(keys, key) : NULL;
+    const unsigned key = far_distinct_place(i, FAR_CENTRE_SAMPLES, count);
+    sample[i] = key < count && is_witnessed(keys, key) ? token_of(keys, key) : NULL;
+    present += sample[i] != NULL;
+  }
+  if (present >= FAR_FEWEST_SAMPLES || count <= FAR_CENTRE_SAMPLES) return;
+
+  for (unsigned key = 0; key < count; key++) shown += is_witnessed(keys, key);
+  for (unsigned i = 0, passed = 0, next = 0; i < FAR_CENTRE_SAMPLES; i++) {
+    const unsigned rank = far_distinct_place(i, FAR_CENTRE_SAMPLES, shown);
+    while (rank < shown && passed <= rank) passed += is_witnessed(keys, next++);
+    sample[i] = rank < shown ? token_of(keys, next - 1) : NULL;
   }
 }
 
@@ -48,7 +60,7 @@ INLINE vec middle_mean(vec means[FAR_CENTRE_PARTS]) {
     means[part] = vec_select(counts, means[part], vec_splat(__builtin_inff()));
     count -= counts;
   }
-  const ivec first = count >> 2, end = count - first;
+  const ivec first = (count + 1) >> 2, end = count - first;
   const vec share = 1 / __builtin_convertvector(end - first, vec);
   vec total = vec_splat(0);
   for (int part = 0; part < FAR_CENTRE_PARTS; part++) {

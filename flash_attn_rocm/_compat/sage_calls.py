@@ -17,6 +17,7 @@ from flash_attn_rocm._native.options import (
     Options,
     changed,
 )
+from flash_attn_rocm._torch import private
 
 _LAYOUTS = {"HND": (HEADS_FIRST, HEAD_MAJOR), "NHD": (TOKENS_FIRST, TOKEN_MAJOR)}
 # Keywords that choose how SageAttention rounds. We have one recipe.
@@ -62,7 +63,9 @@ def dense(
     try:
         if mask is not None:
             mask, is_causal = _mask(mask, q, k, v, is_causal)
-        trains = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (q, k, v))
+        trains = torch.is_grad_enabled() and (  # Under vmap, a tensor hides that it requires a gradient.
+            any(isinstance(x, Tensor) and x.requires_grad for x in (q, k, v)) or private.is_transformed()
+        )
         int8 = NO_INT8 if trains else INT8_IF_FASTER
         options = Options(scale, is_causal, attn_mask=mask, int8=int8, top_left=True, out_axes=axes, out_order=order)
         return _attend(q, k, v, options, return_lse)

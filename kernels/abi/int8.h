@@ -14,6 +14,7 @@ enum {
   /* A centre is the mean of the middle half of FAR_CENTRE_PARTS means of samples, so no outlier moves it. */
   FAR_CENTRE_PARTS = 16,
   FAR_CENTRE_SAMPLES = 256,
+  FAR_FEWEST_SAMPLES = 64, /* If a mask leaves fewer, they are drawn again from the keys that it shows. */
 
   FAR_LARGEST_BYTE = 127,
   FAR_VALUE_OFFSET = 128, /* V is unsigned, like the weights. */

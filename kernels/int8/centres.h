@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/entry.h"
-#include "common/sampling.h"
 #include "int8/heads.h"
 
 namespace far {
@@ -11,12 +10,11 @@ namespace far {
 template <Dtype kDtype, int kHeadSize>
 class Centres {
   static constexpr int kThreads = FAR_CENTRE_THREADS(kHeadSize), kParts = FAR_CENTRE_PARTS;
-  static constexpr int kNoToken = -1;
   enum Tensor { kQ, kK, kV };
 
   struct Memory {
     i64 offsets[FAR_CENTRE_SAMPLES];  // From the head's first token.
-    u32 is_present[FAR_CENTRE_SAMPLES];
+    u32 is_present[FAR_CENTRE_SAMPLES], stretch_keys[FAR_CENTRE_SAMPLES];
     float means[kParts][kHeadSize];
     float centre[kHeadSize], log_spreads[kHeadSize];
   };
@@ -39,12 +37,7 @@ class Centres {
   FAR_DEVICE void run() const {
     FAR_LDS Memory memory;
     follow_previous_stage();
-    for (u32 i = thread_index(); i < FAR_CENTRE_SAMPLES; i += kThreads) {
-      const int token = draw(i);
-      memory.offsets[i] = address_of(larger(token, 0)) - address_of(0);
-      memory.is_present[i] = token != kNoToken;
-    }
-    workgroup_barrier();
+    draw(memory);
 
     const Samples samples = load(memory);
     const bool has_channel = thread_index() < kHeadSize;
@@ -63,19 +56,62 @@ class Centres {
   }
 
  private:
-  // In place of a hidden key, the first of its stretch that is not.
-  FAR_DEVICE int draw(u32 sample) const {
-    if (tensor_ == kQ) return static_cast<int>(far_sample_place(sample, FAR_CENTRE_SAMPLES, head_.rows()));
-    const auto counts = [&](int key) { return head_.template key_bias<kDtype>(key) > FAR_FAINTEST_SAMPLE; };
-    const auto start = [&](u64 stretch) {
-      return static_cast<int>(stretch * problem_.key_length / FAR_CENTRE_SAMPLES);
+  template <class Body>
+  FAR_DEVICE static void for_each_sample(Body body) {
+    FAR_KEEP_LOOP for (u32 first = 0; first < FAR_CENTRE_SAMPLES; first += kThreads) body(first + thread_index());
+    workgroup_barrier();
+  }
+  FAR_DEVICE static u32 total(const u32 (&counts)[FAR_CENTRE_SAMPLES]) {
+    u32 sum = 0;
+    FAR_UNROLL for (u32 first = 0; first < FAR_CENTRE_SAMPLES; first += FAR_WAVE_SIZE) sum +=
+        counts[first + lane_index()];
+    return uniform(static_cast<int>(sum_over_lanes<1, FAR_WAVE_SIZE>(static_cast<float>(sum))));
+  }
+
+  FAR_DEVICE void note(Memory &memory, u32 sample, u32 token, bool is_present) const {
+    memory.offsets[sample] = is_present ? address_of(static_cast<int>(token)) - address_of(0) : 0;
+    memory.is_present[sample] = is_present;
+  }
+
+  FAR_DEVICE void draw(Memory &memory) const {
+    const u32 tokens = tensor_ == kQ ? head_.rows() : problem_.key_length;
+    const bool is_masked = tensor_ != kQ && problem_.mask.kind != FAR_NO_MASK;
+    for_each_sample([&](u32 sample) {
+      const u32 token = far_distinct_place(sample, FAR_CENTRE_SAMPLES, tokens);
+      note(memory, sample, token, token < tokens && (!is_masked || head_.template is_witnessed<kDtype>(token)));
+    });
+    if (is_masked && tokens > FAR_CENTRE_SAMPLES && total(memory.is_present) < FAR_FEWEST_SAMPLES) redraw(memory);
+  }
+
+  // Counts the witnessed keys of each stretch, and draws by their ranks.
+  FAR_DEVICE void redraw(Memory &memory) const {
+    const u32 keys = problem_.key_length, length = divide_up(keys, u32{FAR_CENTRE_SAMPLES});
+    const auto count_in = [&](u32 stretch, u32 rank, u32 &key_of_rank) {
+      u32 count = 0;
+      FAR_KEEP_LOOP for (u32 i = 0; i < length; i++) {
+        const u32 key = stretch * length + i;
+        key_of_rank = count == rank ? key : key_of_rank;
+        count += (key < keys) & head_.template is_witnessed<kDtype>(smaller(key, keys - 1));
+      }
+      return count;
     };
-    const int drawn = static_cast<int>(far_sample_place(sample, FAR_CENTRE_SAMPLES, problem_.key_length));
-    if (counts(drawn)) return drawn;
-    FAR_KEEP_LOOP for (int key = start(sample); key < start(sample + 1); key++) {
-      if (counts(key)) return key;
-    }
-    return kNoToken;
+    for_each_sample([&](u32 stretch) {
+      u32 unused = 0;
+      memory.stretch_keys[stretch] = count_in(stretch, 0, unused);
+    });
+    u32 shown = 0;
+    FAR_KEEP_LOOP for (u32 i = 0; i < FAR_CENTRE_SAMPLES; i++) shown += memory.stretch_keys[i];
+    for_each_sample([&](u32 sample) {
+      const u32 rank = far_distinct_place(sample, FAR_CENTRE_SAMPLES, shown);
+      u32 stretch = 0, before = 0, through = 0, key = 0;
+      FAR_KEEP_LOOP for (u32 i = 0; i < FAR_CENTRE_SAMPLES - 1; i++) {
+        through += memory.stretch_keys[i];
+        stretch += through <= rank;
+        before = through <= rank ? through : before;
+      }
+      count_in(stretch, rank - before, key);
+      note(memory, sample, key, rank < shown);
+    });
   }
 
   FAR_DEVICE static u32 own_part() { return thread_index() / (kHeadSize / kPiece); }
@@ -121,7 +157,7 @@ class Centres {
       count += counts;
     }
     sort(means);
-    const int first = count / 4, end = count - first;
+    const int first = (count + 1) / 4, end = count - first;
     const float share = fast_reciprocal(static_cast<float>(end - first));
     FAR_UNROLL for (int rank = 0; rank < kParts; rank++) total +=
         rank >= first && rank < end ? means[rank] * share : 0.0f;

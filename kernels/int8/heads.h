@@ -3,6 +3,7 @@
 
 #include "abi/int8.h"
 #include "common/mask.h"
+#include "common/sampling.h"
 
 namespace far {
 
@@ -68,19 +69,53 @@ class Head {
     return args_.stored_head_centres + (u64{stored_index()} * FAR_STORED_HEAD_CENTRES + which) * kHeadSize;
   }
 
+  FAR_DEVICE bool has_row_mask() const {
+    const far_kernel_mask &mask = args_.problem.mask;
+    return mask.query_stride != 0 || (mask.head_stride != 0 && args_.problem.shared_heads > 1);
+  }
+
   // That of a mask which is the same for all rows of the stored head, and otherwise 0.
   template <Dtype kDtype>
   FAR_DEVICE float key_bias(int key) const {
-    const far_kernel_mask &mask = args_.problem.mask;
+    return has_row_mask() ? 0.0f : bias<kDtype>(0, 0, key);
+  }
+
+  // Whether a witness sees the key. One that none does is probably padding.
+  template <Dtype kDtype>
+  FAR_DEVICE bool is_witnessed(int key) const {
+    const far_forward_kernel_args &problem = args_.problem;
+    float most = -kInfinity;
+    FAR_KEEP_LOOP for (int which = 0; which < (has_row_mask() ? FAR_WITNESSES : 1); which++) {
+      most = fast_max(most, bias<kDtype>(far_witness(which, key, problem.query_length, problem.key_length), 0, key));
+    }
+    return most > FAR_FAINTEST_SAMPLE;
+  }
+
+  // Whether any row of the stored head does. The wave reads the key's whole column of the mask, which is slow.
+  template <Dtype kDtype>
+  FAR_DEVICE bool is_seen(int key) const {
+    const int queries = args_.problem.query_length;
+    FAR_KEEP_LOOP for (int shared = 0; shared < args_.problem.shared_heads; shared++) {
+      FAR_KEEP_LOOP for (int first = 0; first < queries; first += FAR_WAVE_SIZE) {
+        const int query = smaller(first + static_cast<int>(lane_index()), queries - 1);
+        if (any_lane(bias<kDtype>(query, shared, key) > FAR_FAINTEST_SAMPLE)) return true;
+      }
+    }
+    return false;
+  }
+
+ private:
+  template <Dtype kDtype>
+  FAR_DEVICE float bias(int query, int shared, int key) const {
+    const Row row = {batch(), query, this->row(0).head + shared};
     float bias = 0.0f;
-    if (mask.query_stride != 0 || (mask.head_stride != 0 && args_.problem.shared_heads > 1)) return bias;
-    with_mask_element(mask.kind, [&](auto element) {
-      bias = mask_bias<kDtype, decltype(element)>(read_mask<decltype(element)>(args_.problem, row(0).in(mask), key));
+    with_mask_element(args_.problem.mask.kind, [&](auto element) {
+      using Element = decltype(element);
+      bias = mask_bias<kDtype, Element>(read_mask<Element>(args_.problem, row.in(args_.problem.mask), key));
     });
     return bias;
   }
 
- private:
   const far_int8_kernel_args &args_;
   u32 index_, batch_, own_;
 };

@@ -41,7 +41,7 @@ class Quantise {
     const float shift = problem_.lse ? query.dot(head.centre<kHeadSize>(FAR_KEY_CENTRE)) * problem_.score_scale : 0.0f;
     query.subtract(head.query_centre<kHeadSize>());
     query.rotate();
-    const float scale = query.template scale<1>(FAR_LEAST_RANGE);
+    const float scale = query.scale(FAR_LEAST_RANGE);
     if (index >= head.rows()) return;
 
     const i64 output = row.output_index(problem_);
@@ -75,7 +75,8 @@ class Quantise {
   }
 
   FAR_DEVICE void take_step(const Head &head, u32 step) const {
-    const Source source = source_of(head, static_cast<int>(step * FAR_INT8_KEYS) + own_token());
+    const int place = static_cast<int>(step * FAR_INT8_KEYS) + own_token();
+    const Source source = source_of(head, place);
     const bool is_present = source.bias != -kInfinity;
     char *const tile = args_.tiles + (u64{head.stored_index()} * args_.steps + step) * (2 * FAR_INT8_KEYS * kHeadSize);
     const auto terms = [&](int shared) { return args_.step_terms + u64{head.index() + shared} * args_.steps + step; };
@@ -92,17 +93,40 @@ class Quantise {
       terms(shared)->inverse_value_scales[term] = fast_reciprocal(value_scale);
     }
     key.rotate();
-    const float scale = key.template scale<FAR_KEY_GROUP>(FAR_LEAST_RANGE);
+    const float own_scale = key.scale(FAR_LEAST_RANGE), scale = group_scale(head, place, source.bias, own_scale);
     FAR_UNROLL for (int i = 0; i < Token::kChunks; i++) {
       const u32 chunk = Token::chunk_index(i);
       store_as(
           tile + chunk / kSquareChunks * kSquareBytes + Unit::slot(own_token(), chunk % kSquareChunks) * kChunkBytes,
-          key.bytes(i, fast_reciprocal(scale)));
+          key.bytes(i, fast_reciprocal(fast_max(scale, own_scale))));
     }
     FAR_KEEP_LOOP for (int shared = static_cast<int>(lane_index()); shared < problem_.shared_heads;
                        shared += FAR_WAVE_SIZE) {
       terms(shared)->key_scales[wave_index()] = scale;
     }
+  }
+
+  FAR_DEVICE static float largest_in_wave(float scale) {
+    u32 bits = bits_as<u32>(scale);  // As in Token::scale().
+    FAR_UNROLL for (u32 lanes = 2; lanes < FAR_WAVE_SIZE; lanes *= 2) bits =
+        larger(bits, word_from_lane_xor(bits, lanes));
+    return bits_as<float>(bits);
+  }
+
+  // The scale of a wave's keys. Large padding must not make it coarse: such a key is shrunk to fit instead, since no
+  // row heeds its score.
+  FAR_DEVICE static float group_scale(const Head &head, int place, float bias, float own) {
+    bool counts = bias > FAR_FAINTEST_SAMPLE;
+    if (head.has_row_mask()) counts &= head.template is_witnessed<kDtype>(place);
+    const float usual = largest_in_wave(counts ? own : 0.0f);
+    counts |= usual == 0.0f || !(own > 2 * usual);
+    if (head.has_row_mask() && any_lane(!counts)) {
+      const int first = uniform_in_wave(place - place % FAR_KEY_GROUP);
+      FAR_KEEP_LOOP for (int key = first; key < first + FAR_KEY_GROUP; key++) {
+        if (any_lane(!counts && key == place) && head.template is_seen<kDtype>(key)) counts |= key == place;
+      }
+    }
+    return largest_in_wave(counts ? own : 0.0f);
   }
 
   // Returns the token's scale. The bytes are transposed through LDS: a lane then takes four channels of its wave's
@@ -116,7 +140,7 @@ class Quantise {
     workgroup_barrier();
     value.subtract(head.centre<kHeadSize>(FAR_VALUE_CENTRE), is_present);
     value.combine(memory.inverse_units, [](float own, float inverse) { return own * inverse; });
-    const float scale = value.template scale<1>(FAR_LEAST_VALUE_RANGE);
+    const float scale = value.scale(FAR_LEAST_VALUE_RANGE);
     FAR_UNROLL for (int i = 0; i < Token::kChunks; i++) {
       store_as(&memory.words[own_token()][Token::chunk_index(i) * 4],
                value.bytes(i, fast_reciprocal(scale), FAR_VALUE_OFFSET));

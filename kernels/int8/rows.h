@@ -20,7 +20,8 @@ class Int8Rows {
 
   // A step's weights are relative to its own maximum, so a row's need not follow until it is so far behind.
   static constexpr float kMostGrowth = 16.0f;
-  static constexpr float kSaturated = -0x1p30f;                          // A logit below this is its bias alone.
+  static constexpr float kSaturated = -0x1p26f;      // A logit below this is its bias alone,
+  static constexpr float kRoundingShare = 0x1p-21f;  // but for this share, which is left of its group's offset.
   static constexpr float kOutputGain = 0x1p100f, kOutputUnit = 0x1p49f;  // Together they undo 2^-149.
 
  public:
@@ -81,6 +82,7 @@ class Int8Rows {
     if (any_lane(is_unusual)) {
       FAR_OPTIONAL_BRANCH();
       for_each_row([&](int r) {
+        if (is_rounding(r, step_max[r] - max_[r])) step_max[r] = max_[r];
         rescale(r, step_max[r]);
         growth[r] = step_max[r] - max_[r];
         if (any_lane(max_[r] < kSaturated)) growth[r] += restore_value_scales(r, terms);
@@ -187,6 +189,10 @@ class Int8Rows {
     FAR_UNROLL for (int c = 0; c < kSquares * kColumns; c++) out_[r][c / 4][c % 4] *= shrink;
   }
 
+  FAR_DEVICE bool is_rounding(int r, float difference) const {
+    return max_[r] < kSaturated && __builtin_fabsf(difference) <= -kRoundingShare * max_[r];
+  }
+
   // A row that a finite mask hides wholly averages its values, so its logits need the scales that they lost. Returns
   // their new maximum, and subtracts it.
   FAR_DEVICE float restore_value_scales(int r, const far_step_terms &terms) {
@@ -194,7 +200,8 @@ class Int8Rows {
     float max = kLowest;
     FAR_UNROLL for (int c = 0; c < kColumns; c++) {
       const float inverse_scale = terms.inverse_value_scales[fresh(own_term(0)) + term_index<Unit>(0, c)];
-      set_logit(r, c, logit(r, c) - (has_lost ? fast_log2(inverse_scale) : 0.0f));
+      set_logit(r, c,
+                (is_rounding(r, logit(r, c)) ? 0.0f : logit(r, c)) - (has_lost ? fast_log2(inverse_scale) : 0.0f));
       max = fast_max(max, logit(r, c));
     }
     max = Unit::row_max(max);

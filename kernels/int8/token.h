@@ -65,15 +65,11 @@ class Token {
     FAR_UNROLL for (int i = 0; i < kValues; i++) values_[i] = values_[i] * side + from_lane_xor(values_[i], 1);
   }
 
-  // What a byte counts, in kTokens neighbouring tokens. Compared as bits, a NaN is the largest, and is not lost.
-  template <u32 kTokens>
+  // What a byte counts. Compared as bits, a NaN is the largest, and is not lost.
   FAR_DEVICE float scale(float least_range) const {
     u32 largest = bits_as<u32>(least_range);
     FAR_UNROLL for (int i = 0; i < kValues; i++) largest = larger(largest, bits_as<u32>(values_[i]) & 0x7fffffff);
-    FAR_UNROLL for (u32 lanes = 1; lanes < 2 * kTokens; lanes *= 2) {
-      largest = larger(largest, word_from_lane_xor(largest, lanes));
-    }
-    return bits_as<float>(largest) * (1.0f / int{FAR_LARGEST_BYTE});
+    return bits_as<float>(larger(largest, word_from_lane_xor(largest, 1))) * (1.0f / int{FAR_LARGEST_BYTE});
   }
 
   // Rounded to nearest, by a sum whose last bit counts 1.

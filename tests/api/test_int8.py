@@ -6,8 +6,8 @@ import functools
 import pytest
 import torch
 from support import c_api
-from support.common import CPU_GAINS_FROM_8_BITS, kernels_run, needs_gpu, on_each_device
-from support.int8_cases import GAUSSIAN_ERROR, Int8Case, SparseInt8Case
+from support.common import kernels_run, needs_gpu, on_each_device
+from support.int8_cases import GAUSSIAN_ERROR, HARD_ERROR, Int8Case, SparseInt8Case
 from support.rules import ExpectedOfBytes
 from support.runners import on_each_runner
 
@@ -41,33 +41,80 @@ def test_a_nan_in_one_query_stays_in_its_row(run):
     ExpectedOfBytes(q[:, others], k, v, GAUSSIAN_ERROR).check(out[:, others])
 
 
+def additive(is_shown, value):
+    return torch.where(is_shown, 0, value)
+
+
+MASKS = {
+    "bool": lambda shown: shown,
+    "infinite": lambda shown: additive(shown, -torch.inf),
+    "lowest": lambda shown: additive(shown, torch.finfo(torch.float32).min),
+    "rows": lambda shown: shown.repeat(40, 1),
+    "finite-rows": lambda shown: additive(shown.repeat(40, 1), -1e4),
+}
+
+
 @on_each_runner
-@pytest.mark.parametrize("hidden", [False, -torch.inf], ids=["bool", "additive"])
-def test_what_padding_holds_does_not_matter(run, hidden):
-    case, is_padding = Int8Case("padding", 40, 200), torch.arange(200) >= 77
+@pytest.mark.parametrize("form", MASKS)
+@pytest.mark.parametrize(("keys", "first", "end"), [(200, 0, 77), (700, 291, 700), (1100, 500, 520)])
+def test_what_padding_holds_does_not_matter(run, form, keys, first, end):
+    case, shown = Int8Case("padding", 40, keys), (torch.arange(keys) >= first) & (torch.arange(keys) < end)
     (q, k, v), options = case.inputs(run.dtype)
-    options["attn_mask"] = torch.where(is_padding, hidden, hidden is False)
-    expected = ExpectedOfBytes(q, k[:, :77].clone(), v[:, :77].clone(), GAUSSIAN_ERROR)
-    k[:, is_padding], v[:, is_padding] = 1e4, -1e4
-    expected.check(run(case, (q, k, v), options))
+    k[..., :4] += 100
+    v[:, first] *= 50
+    expected = ExpectedOfBytes(q, k[:, shown], v[:, shown], HARD_ERROR)
+    k[:, ~shown], v[:, ~shown] = 300, -1e4
+    expected.check(run(case, (q, k, v), options | {"attn_mask": MASKS[form](shown)}))
+
+
+@on_each_runner
+def test_a_large_key_that_few_rows_see_keeps_its_size(run):
+    """No witness sees it, but it is no padding."""
+    case, mask = Int8Case("seldom-seen", 70, 150, heads=2, key_heads=1), torch.ones(2, 70, 150, dtype=torch.bool)
+    (q, k, v), options = case.inputs(run.dtype)
+    k[0, 20, 0], mask[:, :, 20] = 4 * q[0, 45, 1], False
+    mask[1, 45, 20], options["softmax_scale"] = True, 0.03
+    expected = ExpectedOfBytes(q, k, v, HARD_ERROR, softmax_scale=0.03, attn_mask=mask)
+    expected.check(run(case, (q, k, v), options | {"attn_mask": mask}))
+
+
+@on_each_runner
+@pytest.mark.parametrize("keys", [3, 10, 40])
+def test_a_large_value_that_no_row_heeds_moves_no_centre(run, keys):
+    case = Int8Case("few-keys", 40, keys)
+    (q, k, v), options = case.inputs(run.dtype)
+    v[:, 0] *= 1000
+    options["attn_mask"] = additive(torch.arange(keys) > 0, -30.0)
+    ExpectedOfBytes(q, k, v, HARD_ERROR, attn_mask=options["attn_mask"]).check(run(case, (q, k, v), options))
+
+
+@on_each_runner
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("bias", [-2e8, -1e9, -1e10, -1e12, -1e30])
+def test_a_row_that_a_huge_bias_hides_wholly_averages_its_values(run, bias, rows):
+    case = Int8Case("hidden", 40, 300)
+    (q, k, v), options = case.inputs(run.dtype)
+    out = run(case, (q, k, v), options | {"attn_mask": torch.full((rows, 300), bias)})
+    ExpectedOfBytes(q * 0, k, v, HARD_ERROR).check(out)
 
 
 # ---- The public function ----
 
 
 @pytest.fixture
-def gaining(device):
-    """Inputs on which 8 bits gain. Hopper's own loops, and a CPU without VNNI, leave them nothing to gain."""
-    queries, keys, heads = (1024, 256, torch.get_num_threads()) if device == "cpu" else (32768, 32768, 4)
-    case = Int8Case("long", queries, keys, 128, heads=heads)
+def gaining(device, request):
+    """Inputs on which 8 bits gain. Hopper's own loops would leave them nothing to gain."""
+    case = Int8Case("long", 512, 1024, 128) if device == "cpu" else Int8Case("long", 32768, 32768, 128, heads=4)
+    if device == "cpu":
+        request.getfixturevalue("cpu_runs_8_bits")
     with shared_loop():
         yield case.inputs(torch.float16, device)[0]
 
 
-def in_8_bits(function, *arguments, **keywords):
+def in_8_bits(function, *arguments):
     with kernels_run() as ran:
-        out = function(*arguments, **keywords)
-    assert any("int8" in name for name in ran) or not (out.is_cuda or CPU_GAINS_FROM_8_BITS)
+        out = function(*arguments)
+    assert any("int8" in name for name in ran)
     return out
 
 

@@ -1,4 +1,4 @@
-"""The benchmark's groups `masks` and `sparse`."""
+"""The benchmark's groups `masks`, `sparse` and `int8`."""
 
 import re
 import sys
@@ -107,6 +107,18 @@ def test_sparse_garbage_is_never_timed(run, monkeypatch, capsys, spoil):
     with pytest.raises(SystemExit, match="wrong result in: sparse-short"):
         run([workloads.video("sparse-short", (6, 10, 10), 1)])  # Its second token is outside the sample.
     assert not gains_in(capsys.readouterr().out)
+
+
+@pytest.mark.usefixtures("cpu_runs_8_bits")
+def test_8_bits_are_timed_with_their_error_and_garbage_is_not(run, monkeypatch):
+    workload = replace(LISTED["int8-flux-1024"], name="int8-small", key_heads=1, queries=512, keys=1024, heads=1)
+    ((name, row),) = gains_in(run([workload])).items()
+    assert name == "int8-small (8 bits)"
+    assert 1 < float(row[-1]) < 1.6
+    real = flash_attn_rocm.int8_attn_func
+    monkeypatch.setattr(flash_attn_rocm, "int8_attn_func", lambda *x, **options: real(*x, **options) * 0.96)
+    with pytest.raises(SystemExit, match="wrong result in: int8-small"):
+        run([workload])
 
 
 def test_each_loop_gains_over_its_own_exact_call():

@@ -1,15 +1,17 @@
-"""python -m benchmarks.sparse, on a tiny model with random weights."""
+"""python -m benchmarks.sparse and benchmarks.int8, on tiny models with random weights."""
 
 import collections
 import json
 from xml.etree import ElementTree
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from PIL import Image
 
 import flash_attn_rocm
+from benchmarks import int8, layers
 from benchmarks.sparse import chart, dinov2, errors, results, speeds
 from benchmarks.sparse.command import main
 from benchmarks.sparse.results import Errors, Peer, PictureError, Results, Speed, Speeds
@@ -59,7 +61,7 @@ def test_a_picture_too_small_for_sparse_attention_says_so(folder, tmp_path, caps
 
 
 def test_the_layers_are_those_of_the_models_own_attention(folder, monkeypatch):
-    model, picture = dinov2.load(str(folder / "tiny"), CPU).float(), dinov2.pixels(folder / "noise.png", 12)
+    model, picture = layers.load(str(folder / "tiny"), CPU).float(), dinov2.pixels(folder / "noise.png", 12)
     real, expected = torch.nn.functional.scaled_dot_product_attention, []
 
     def spy(*inputs, **options):
@@ -81,7 +83,7 @@ def test_a_photograph_is_cropped_and_normalised(tmp_path):
 
 
 def test_layers_from_elsewhere_get_their_relative_errors(monkeypatch):
-    def sparse(q, k, v, keep):
+    def sparse(q, k, v, keep, int8):
         return flash_attn_rocm.flash_attn_func(q, k, v) * (1 + 0.01 * q.shape[1] / keep)
 
     monkeypatch.setattr(flash_attn_rocm, "sparse_attn_func", sparse)
@@ -96,7 +98,7 @@ def test_layers_from_elsewhere_get_their_relative_errors(monkeypatch):
 def test_a_speed_is_the_exact_time_over_the_sparse_one(monkeypatch, has_own_loops):
     counts = collections.Counter()
 
-    def sparse(q, k, v, keep):
+    def sparse(q, k, v, keep, int8):
         counts["forward_sparse" if keep < 0.5 else "forward"] += 1
         return q
 
@@ -155,3 +157,23 @@ def test_bad_input_is_explained(tmp_path, monkeypatch, capsys, arguments, messag
         main([*arguments.split(), "--output", "out"])
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_the_error_of_8_bits(folder, tmp_path, capsys):
+    sizes = {"hidden_size": 128, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+    transformers.LlamaModel(transformers.LlamaConfig(vocab_size=9, num_hidden_layers=2, **sizes)).save_pretrained(
+        tmp_path
+    )
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(9)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    (tmp_path / "text").write_text("3 1 4 1 5 8 2 6 " * 8)
+    arguments = ["--photograph", folder / "noise.png", "--vision-model", folder / "tiny", "--device", "cpu"]
+    arguments = [*map(str, [*arguments, "--text", tmp_path / "text", "--language-model", tmp_path]), "--tokens"]
+    int8.main([*arguments, "64"])
+    means = [float(line.split("|")[2]) for line in capsys.readouterr().out.splitlines()[4:]]
+    assert len(means) == 4
+    assert all(0.2 < mean < 1.6 for mean in means)
+    with pytest.raises(SystemExit, match="1"):
+        int8.main([*arguments, "81"])
+    assert "the text has 64 tokens; it needs 81" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from support.child_pytest import Child
 from support.common import needs_gpu
 
 from flash_attn_rocm.__main__ import main
-from flash_attn_rocm._cli.tune.contest import SDPA, decide, workload_for
+from flash_attn_rocm._cli.tune.contest import INT8, SDPA, decide, workload_for
 from flash_attn_rocm._selection import classes, store
 
 RX_7900_XTX = 48  # Multiprocessors.
@@ -103,6 +103,22 @@ def test_each_timed_shape_is_of_its_class_and_short_on_any_gpu(multiprocessors):
 def test_only_a_clear_lead_wins(seconds, tiling, winner):
     choice = decide(seconds, "flash", sdpa_is_faulty=False, sdpa_margin=1.05)
     assert (choice.tiling, choice.winner) == (tiling, winner)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "int8"),
+    [
+        ({0: [100, 10], INT8: [90, 9]}, True),
+        ({0: [100, 10], INT8: [97, 9.7]}, False),  # Not worth its error.
+        ({0: [100, 10], INT8: [50, 10.1]}, False),
+        ({0: [100, 10], 1: [80, 8], INT8: [90, 9]}, False),
+        ({0: [100, 10], INT8: [0, 9]}, None),
+        ({0: [100, 10]}, None),
+    ],
+)
+def test_8_bits_must_beat_the_best_tiling_on_every_shape(seconds, int8):
+    choice = decide(seconds, "flash", sdpa_is_faulty=False, sdpa_margin=1.05)
+    assert (choice.int8, choice.tiling) == (int8, int(1 in seconds))
 
 
 @pytest.mark.parametrize("arguments", [[], ["--show"], ["--device", "CUDA:0"]])

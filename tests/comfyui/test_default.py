@@ -75,7 +75,7 @@ def test_every_call_is_ours_and_the_rest_goes_where_it_would_have(root, flags):
             [],
             "never",
             "sub_quad",
-            f'{settings.VARIABLE} is "never"; it must be one of 1, on, true, yes, 0, off, false, no',
+            f'{settings.VARIABLE} is "never"; it must be one of 1, on, true, yes, 0, off, false, no, int8',
         ),
     ],
     ids=["pytorch", "split", "sage", "switch", "misspelt switch"],
@@ -86,6 +86,36 @@ def test_a_flag_or_the_switch_leaves_only_the_nodes(root, flags, value, own, why
     assert (found["model"], found["off"], found["our node"]) == (own, own, "ours")
     assert found["fused budget"] == (own == "pytorch")
     assert log.startswith(start_up_line(f"only through its nodes, since {why}"))
+
+
+def test_the_variable_turns_8_bits_on_and_short_calls_stay_exact(root):
+    found, log = probe(root, **{settings.VARIABLE: ' "INT8" '})
+    assert [found[name] for name in (*PLAIN_CALLS, "compiled model")] == ["ours"] * 6
+    assert log.startswith(start_up_line("for all attention, in 8 bits where that is faster"))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("tokens", "size", "trains", "is_asked", "in_8_bits"),
+    [
+        (1024, 64, False, True, True),
+        (1024, 64, False, False, False),
+        (1023, 64, False, True, False),
+        (1024, 136, False, True, False),
+        (1024, 64, True, True, False),
+    ],
+)
+@pytest.mark.usefixtures("cpu_runs_8_bits")
+def test_which_calls_the_variable_reaches(monkeypatch, tokens, size, trains, is_asked, in_8_bits, is_compiled):
+    monkeypatch.setattr(host, "policy", host.Policy(True, int8=is_asked))
+    torch.compiler.reset()
+    attend = torch.compile(scaled_dot_product_attention, backend="eager", fullgraph=True, disable=not is_compiled)
+    q, k, v = torch.randn(3, 1, 2, tokens, size, requires_grad=trains)
+    with routed() as (ran, handed_over):
+        out = attend(q, k, v, is_causal=True)
+    assert (any("int8" in name for name in ran), bool(handed_over)) == (in_8_bits, False)
+    exact = torch_backends.torch_sdpa(q, k, v, is_causal=True)
+    assert (out - exact).norm() <= (0.016 if in_8_bits else 1e-5) * exact.norm()
 
 
 def test_the_flag_for_our_own_sageattention_keeps_the_models_and_leaves_us_the_rest(root):

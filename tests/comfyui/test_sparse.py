@@ -9,7 +9,7 @@ import torch
 from support.common import kernels_run, on_each_device
 
 from comfyui.stand_in_comfyui import OVERRIDE, Patcher
-from flash_attn_rocm import flash_attn_func, sparse_attn_func
+from flash_attn_rocm import flash_attn_func, int8_attn_func, sparse_attn_func
 from flash_attn_rocm.integrations.comfyui import token_layouts
 from flash_attn_rocm.integrations.comfyui.node_pack import ModelNode, SparseNode
 from flash_attn_rocm.integrations.sparse import meter, run
@@ -64,12 +64,23 @@ def attend(patcher, qkv, **kwargs):
 
 
 def expected(qkv, keep=0.15, **options):
-    return sparse_attn_func(*qkv, keep=keep, protected_queries=[(0, TEXT)], protected_keys=[(0, TEXT)], **options)
+    text = dict.fromkeys(("protected_queries", "protected_keys"), ((0, TEXT),))
+    return sparse_attn_func(*qkv, keep=keep, int8=keep < 0.3, **text, **options)
 
 
+@pytest.mark.usefixtures("cpu_runs_8_bits")
 @pytest.mark.parametrize(("inputs", "keep"), [({}, 0.15), ({"quality": " Fast"}, 0.1), ({"quality": "accurate"}, 0.3)])
 def test_presets_with_the_text_protected(inputs, keep):
     assert torch.equal(attend(sparse(**inputs), tensors()), expected(tensors(), keep).flatten(2))
+
+
+@pytest.mark.parametrize("mask", [None, torch.randn(1, 1100, 1100)], ids=["plain", "bias"])
+@pytest.mark.usefixtures("cpu_runs_8_bits")
+def test_the_8_bit_preset_needs_no_token_layout_and_takes_any_mask(mask, caplog):
+    qkv = tensors(1100, size=40)
+    out = attend(sparse(model("UNetModel", patch_size=None), quality=" 8-Bit"), qkv, mask=mask)
+    assert torch.equal(out, int8_attn_func(*qkv, attn_mask=mask).flatten(2))
+    assert re.search(r"1 of 1 calls ran in 8 bits and .*; error 1\.\d%", caplog.messages[-1])
 
 
 @pytest.mark.parametrize("skip_reshape", [False, True])
@@ -174,9 +185,9 @@ def test_one_line_a_run_gives_the_true_error(device, caplog):
 
 @pytest.mark.parametrize(("cost", "words"), [(1, "saved about 156 s (36.0 s"), (9, "lost about 36.0 s (228 s")])
 def test_the_time_saved_counts_the_measuring(cost, words, monkeypatch):
-    def exact(q):
-        now[0] += 8 * q.shape[1] / 512
-        return torch.ones_like(q)
+    def exact(rows):
+        now[0] += 8 * q[:, rows].shape[1] / 512
+        return q[:, rows]
 
     now, record, q = [0.0], meter.Meter(), torch.ones(1, 512, 1, 8)
     monkeypatch.setattr(meter, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
@@ -239,7 +250,10 @@ def test_compiled(caplog):
 
 def test_bad_input():
     assert SparseNode.VALIDATE_INPUTS(" Fast ") is SparseNode.VALIDATE_INPUTS(None) is True
-    assert SparseNode.VALIDATE_INPUTS("best") == "quality is 'best'; it must be one of 'accurate', 'balanced', 'fast'"
+    assert (
+        SparseNode.VALIDATE_INPUTS("best")
+        == "quality is 'best'; it must be one of '8-bit', 'accurate', 'balanced', 'fast'"
+    )
     with pytest.raises(ValueError, match="dense_start is 20"):
         sparse(dense_start=20)
 

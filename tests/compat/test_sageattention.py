@@ -7,7 +7,8 @@ import warnings
 import pytest
 import torch
 from support.common import kernels_run, on_each_device
-from support.rules import Expected, ExpectedGradients
+from support.int8_cases import GAUSSIAN_ERROR
+from support.rules import Expected, ExpectedGradients, ExpectedOfBytes
 from support.torch_api import leaves
 
 from flash_attn_rocm._compat import sageattention
@@ -89,6 +90,27 @@ def test_causal_is_aligned_to_the_top_left(queries, keys, mask_dtype, layout, de
     (out,) = as_layout(layout, out)
     Expected(q, k, v, attn_mask=whole).check(out, lse)
     ExpectedGradients(q, k, v, out_gradient, attn_mask=whole).check(torch.autograd.grad(out, tensors, out_gradient))
+
+
+@pytest.mark.usefixtures("cpu_runs_8_bits")
+def test_gradients_under_vmap_are_exact():
+    q, k, v = tensors = leaves(draw(300, 300))
+    out = torch.vmap(lambda *x: sageattn(*(y[None] for y in x), "NHD")[0])(q, k, v)
+    ExpectedGradients(q, k, v, q.detach()).check(torch.autograd.grad(out, tensors, q.detach()))
+
+
+@each_layout
+@pytest.mark.usefixtures("cpu_runs_8_bits")
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_long_call_runs_in_8_bits_unless_it_needs_gradients(is_causal, layout):
+    q, k, v = draw(300, 300)
+    with kernels_run() as ran:
+        out, lse = sageattn(*as_layout(layout, q, k, v), layout, is_causal, return_lse=True)
+    assert any("int8" in name for name in ran)
+    assert out.is_contiguous()
+    ExpectedOfBytes(q, k, v, GAUSSIAN_ERROR, causal=is_causal).check(*as_layout(layout, out), lse)
+    out = sageattn(*as_layout(layout, *leaves((q, k, v))), layout, is_causal)
+    Expected(q, k, v, causal=is_causal).check(*as_layout(layout, out.detach()))
 
 
 @pytest.mark.parametrize("mask_dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)

@@ -17,7 +17,7 @@ from support.common import kernels_run
 from support.routes import routed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flash_attn_rocm import flash_attn_func, flash_attn_with_kvcache
+from flash_attn_rocm import flash_attn_func, flash_attn_with_kvcache, int8_attn_func
 from flash_attn_rocm.__main__ import main
 from flash_attn_rocm._cli.bench import checks, measure, workloads
 from flash_attn_rocm._cli.doctor import probes, text
@@ -30,7 +30,7 @@ from flash_attn_rocm._passes import availability
 from flash_attn_rocm._selection import choices, classes, self_check, store
 from flash_attn_rocm._selection import probes as _probes
 from flash_attn_rocm._torch import private
-from flash_attn_rocm.integrations import routing, sdpa, torch_backends
+from flash_attn_rocm.integrations import host, routing, sdpa, torch_backends
 from flash_attn_rocm.integrations.comfyui import attention as comfyui
 
 RADEON, CDNA, UNBUILT = range(3)
@@ -54,12 +54,23 @@ def on_cpu(function):
     return lambda *arguments, **options: function(*map(move, arguments), **options)
 
 
+class OutputCheckOnCpu(checks.OutputCheck):
+    def __init__(self, *arguments):
+        on_cpu(super().__init__)(*arguments)
+
+    def __call__(self, out):
+        return super().__call__(out.cpu())
+
+    def is_in_8_bits(self, out):
+        return super().is_in_8_bits(out.cpu())
+
+
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
     devices.CODE_OBJECTS = tmp_path_factory.mktemp("code_objects")
     for target in ("gfx1201", "gfx942"):
         faked_machine.install(devices.CODE_OBJECTS, target)
-    for source in ("forward_t1", "forward_t2", "backward", "backward_t1"):
+    for source in ("forward_t1", "forward_t2", "backward", "backward_t1", "int8"):
         shutil.copy(build.code_object(build.Host(), "gfx1201", source, "fp16", 64), devices.CODE_OBJECTS / "gfx1201")
     return faked_machine.boot("gfx1201", "gfx942", "gfx1151")
 
@@ -68,7 +79,7 @@ def machine(tmp_path_factory):
 def world(machine, monkeypatch, tmp_path):
     """What a test may change: the clock, and how SDPA behaves."""
     world = types.SimpleNamespace(hip=machine.hip, machine=machine, folder=tmp_path / "tuned é", sdpa_calls=[])
-    world.seconds = {"default": 1.0, "t1": 0.8, "t2": 0.9, "sdpa": 2.0}
+    world.seconds = {"default": 1.0, "t1": 0.8, "t2": 0.9, "sdpa": 2.0, "int8": 1.5}
     world.backend, world.sdpa_gain, world.digest = SDPBackend.FLASH_ATTENTION, 1.0, "first"
 
     def fake_sdpa(q, *arguments, **options):
@@ -91,11 +102,12 @@ def world(machine, monkeypatch, tmp_path):
         with kernels_run() as ran:
             call()
         tilings = re.findall(r"_(t\d)_", " ".join([name for name in ran if "backward" in name] or ran))
-        return lambda: world.seconds[tilings[-1] if tilings else "default" if ran else "sdpa"]
+        kinds = tilings or ["int8" if "int8" in name else "default" for name in ran] or ["sdpa"]
+        return lambda: world.seconds[kinds[-1]]
 
     monkeypatch.setattr(workloads.Workload, "inputs_on", lambda w, device: w.inputs(w.dtype, device))
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.randn(x.shape).to(x))
-    monkeypatch.setattr(contest, "OutputCheck", lambda *x: on_cpu(on_cpu(checks.OutputCheck)(*x)))
+    monkeypatch.setattr(contest, "OutputCheck", OutputCheckOnCpu)
     monkeypatch.setattr(contest, "GradientCheck", lambda *x: on_cpu(on_cpu(checks.GradientCheck)(*x)))
     monkeypatch.setattr(measure, "FLUSH_BYTES", 4)
     monkeypatch.setattr(measure.Stopwatch, "eager_timer", fake_timer)
@@ -124,7 +136,7 @@ def restart():
     """Forget all that a new process would not know."""
     for cache in (availability.problems, torch_backends._launches, routing._counts, self_check.settled):
         cache.clear()
-    for function in (choices.on_gpu, choices._stored, torch_backends._backend_for):
+    for function in (choices.on_gpu, choices._stored, routing._int8_works, torch_backends._backend_for):
         function.cache_clear()
 
 
@@ -160,7 +172,7 @@ def tilings_run(function, *arguments, **options):
     """Return the sources of the kernels that ran, like forward_t1."""
     with kernels_run() as ran:
         function(*arguments, **options)
-    return {re.search(r"/([a-z]+(_t\d)?)_", name)[1] for name in ran}
+    return {re.search(r"/([a-z8]+(_t\d)?)_", name)[1] for name in ran}
 
 
 def attend_by_names(q, k, v, fallback, fallback_is_sdpa=True, **options):
@@ -221,6 +233,22 @@ def test_a_wrong_tiling_never_wins(world, tune, monkeypatch, check, reason):
     with dropping(world, "forward_t1"):
         assert f"{SMALL}: tiling 1 left out: {reason}" in tune(status=1)
     assert stored() == {SMALL: (2, "ours")}
+
+
+@pytest.mark.parametrize(("seconds", "source"), [(0.5, "int8"), (0.79, "forward_t1")])
+def test_a_call_that_asks_for_8_bits_gets_the_faster_kernel(world, tune, seconds, source):
+    world.seconds["int8"] = seconds
+    assert tilings_run(int8_attn_func, *tensors()) == {"forward"}  # By the core's estimate.
+    assert f"{0.8 / seconds:.2f}" in tune()
+    assert tilings_run(int8_attn_func, *tensors()) == {source}
+    assert tilings_run(flash_attn_func, *tensors()) == tilings_run(route, *tensors()) == {"forward_t1"}
+
+
+def test_a_wrong_8_bit_kernel_never_wins(world, tune):
+    world.seconds["int8"] = 0.5
+    with dropping(world, "int8_plain"):
+        assert f"{SMALL}: the 8-bit kernel left out: wrong result" in tune(status=1)
+    assert tilings_run(int8_attn_func, *tensors()) == {"forward_t1"}
 
 
 def test_an_answer_left_in_reused_memory_does_not_pass(world, tune, monkeypatch):
@@ -399,6 +427,24 @@ def test_calls_unlike_those_that_sdpa_won_stay(monkeypatch):
     assert not route(q, k.mT.contiguous().mT, v)
     monkeypatch.setattr(routing, "_MOST_SDPA_FLOPS", 100)
     assert not route(q, k, v)
+
+
+def test_a_host_that_asks_for_8_bits_gets_the_fastest_of_all(world, monkeypatch, caplog):
+    def sources(**fields):
+        plant(**fields)
+        restart()
+        q, k, v = tensors()
+        return tilings_run(sdpa.scaled_dot_product_attention, *(x.transpose(1, 2) for x in (q, k, v)))
+
+    monkeypatch.setattr(host, "policy", host.Policy(int8=True))
+    monkeypatch.setattr(routing, "FEWEST_INT8_TOKENS", KEYS)
+    assert sources(int8=True, int8_speedup=1.5, winner="flash", sdpa_ratio=0.8) == {"int8"}
+    assert sources(int8=True, int8_speedup=1.1, winner="flash", sdpa_ratio=0.8) == set()
+    assert sources(int8=False, tiling=1) == {"forward_t1"}
+    monkeypatch.setitem(_probes.SUITES, "int8", _probes.SUITES["int8"]._replace(probes=_probes.INT8_PROBES[:1]))
+    with dropping(world, "int8_plain"):
+        assert sources(int8=True) == {"forward"}
+    assert "stays exact, since its 8-bit kernel failed" in caplog.messages[-1]
 
 
 def test_sdpa_gets_nothing_unless_the_kernel_that_won_would_run(world):

@@ -255,7 +255,7 @@ def test_bad_input():
     pipeline, *_ = prepare(wan)
     with pytest.raises(ValueError, match="WanTransformer3DModel; it must be a whole diffusers pipeline"):
         sparsify_diffusers(pipeline.transformer)
-    with pytest.raises(ValueError, match=r"quality is 0\.15; it must be one of 'accurate', 'balanced', 'fast'"):
+    with pytest.raises(ValueError, match=r"quality is 0\.15; it must be one of '8-bit', 'accurate', 'balanced'"):
         sparsify_diffusers(pipeline, 0.15)
     with pytest.raises(ValueError, match="dense_start is 20; it must be a share"):
         sparsify_diffusers(pipeline, dense_start=20)

@@ -3,6 +3,7 @@ import torch
 from support.common import kernels_run, on_each_device
 
 from flash_attn_rocm import flash_attn_func, flash_attn_with_kvcache
+from flash_attn_rocm._manifest import SOURCES
 from flash_attn_rocm.integrations.tally import describe
 
 
@@ -35,6 +36,18 @@ def test_a_pass_of_several_kernels_counts_once():
     names = "forward_key_mask forward_merge backward_deltas backward_queries_plain backward_keys_plain append_general"
     line = describe({f"gfx1100/{name}_fp16_d64": 5 for name in names.split()}, {})
     assert line.startswith("10 attention calls ran on gfx1100 (backward_queries_plain_fp16_d64: 5, forward_key_mask")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "survey_cells survey_reaches survey_visits int8_centres int8_quantise int8_masked",
+        " ".join(f"sparse_{entry.name}" for entry in SOURCES["sparse"].entries),
+    ],
+    ids=["int8", "sparse"],
+)
+def test_stages_that_prepare_do_not_count(names):
+    assert describe({f"gfx1100/{name}_fp16_d64": 5 for name in names.split()}, {}).startswith("5 attention calls")
 
 
 @on_each_device

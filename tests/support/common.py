@@ -13,7 +13,6 @@ import torch
 from flash_attn_rocm import kernel_calls
 
 IS_HOPPER = bool(torch.version.cuda) and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-CPU_GAINS_FROM_8_BITS = torch.cpu._is_vnni_supported() and torch.cpu._is_avx512_bf16_supported()
 needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available(), reason='torch sees no GPU; where it does, run pytest -k "gpu or cuda or hopper"'
 )
