@@ -44,7 +44,7 @@ FAR_FAMILIES(FAR_DECLARE_FAMILY)
 #define FAR_NVIDIA_FACTS                                                                                     \
   .platform = FAR_CUDA, .wave_size = 32, .tiles = far_nvidia_tiles, .sparse_tiles = far_nvidia_sparse_tiles, \
   .alternatives = &far_nvidia_alternatives, .occupying_waves = 8, .occupying_decode_waves = 3,               \
-  .decode_bytes = 48 * 1024, .paged_decoders = 4, .cache_bytes = 16 << 20, .int8_percent = {120, 135}
+  .decode_bytes = 48 * 1024, .paged_decoders = 4, .cache_bytes = 16 << 20, .int8_percent = {100, 118}
 
 /* NULL if no kernel serves the target. */
 const far_family *far_family_of(const char *target);
