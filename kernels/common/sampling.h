@@ -21,7 +21,7 @@ FAR_PORTABLE unsigned far_distinct_place(unsigned index, unsigned samples, unsig
  * of a band, a triangle, diagonal blocks and padding at either end. */
 enum { FAR_WITNESSES = 3 };
 FAR_PORTABLE unsigned far_witness(int which, unsigned key, unsigned queries, unsigned keys) {
-  const unsigned diagonal = (unsigned)((float)key * ((float)queries / (float)keys) + 0.5F);
+  const unsigned diagonal = (unsigned)(((float)key + 0.5F) * ((float)queries / (float)keys));
   if (which == 0) return diagonal < queries ? diagonal : queries - 1;
   return which == 1 ? 0 : queries - 1;
 }

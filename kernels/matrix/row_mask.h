@@ -141,7 +141,9 @@ class StagedRowMask : LoadedRowMask<S> {
   }
 
   // The same in every step, since those start at multiples of a chunk.
-  FAR_DEVICE static int misalignment(const char *row) { return reinterpret_cast<u64>(row) % kChunkBytes; }
+  FAR_DEVICE static int misalignment(const char *row) {
+    return static_cast<int>(reinterpret_cast<u64>(row) % kChunkBytes);
+  }
 
   FAR_DEVICE char *tile() const { return Base::memory_ + Base::kBytes; }
   FAR_DEVICE char *staged_row(int q, int r) const { return tile() + Tile::offset(Wave::row_index(q, r), 0); }

@@ -26,9 +26,9 @@ class Side {
     const u32 for_rows = args.problem.batch * args.problem.key_heads * args.sides[FAR_ROW_SIDE].blocks;
     which_ = index < for_rows ? FAR_ROW_SIDE : FAR_KEY_SIDE;
     const u32 own = index < for_rows ? index : index - for_rows;
-    head = uniform(own / args.sides[which_].blocks);
-    block = uniform(own % args.sides[which_].blocks);
-    batch_ = uniform(static_cast<u32>(head) / args.problem.key_heads);
+    head = uniform(static_cast<int>(own / args.sides[which_].blocks));
+    block = uniform(static_cast<int>(own % args.sides[which_].blocks));
+    batch_ = uniform(static_cast<int>(static_cast<u32>(head) / args.problem.key_heads));
     follow_previous_stage();
   }
 
