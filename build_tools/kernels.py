@@ -87,9 +87,13 @@ def _repair_step(target: str, assembly: str, output: str) -> Step:
     return Step(python, ["-c", _REPAIR, str(ROOT), target, assembly, output], [assembly, *program], output)
 
 
+def clang_arguments(target: str, source: str, flags: Sequence[str]) -> list[str]:
+    return [*_HIP_WITHOUT_ROCM, f"--offload-arch={target}", *AMD_KERNEL_FLAGS, *flags, source]
+
+
 def _compile_job(llvm: Llvm, target: str, source: str, flags: Sequence[str], stem: str) -> Job:
     assembly, depfile = f"{stem}.s", f"{stem}.d"
-    common = [*_HIP_WITHOUT_ROCM, f"--offload-arch={target}", *AMD_KERNEL_FLAGS, *flags, source]
+    common = clang_arguments(target, source, flags)
     # The driver ignores -MD for device code.
     dependencies = [word for flag in ("-dependency-file", depfile, "-MT", assembly) for word in ("-Xclang", flag)]
     step = Step(llvm.clang, [*common, *dependencies, "-S", "-o", assembly], [source], assembly, depfile)

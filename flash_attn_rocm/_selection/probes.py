@@ -11,7 +11,7 @@ import torch
 from flash_attn_rocm import _manifest as manifest
 from flash_attn_rocm._native import passes
 from flash_attn_rocm._native.options import INT8_ALWAYS, NewTokens, Options, changed
-from flash_attn_rocm._reference import clusters
+from flash_attn_rocm._selection import clusters
 
 _SCORE_DEVIATION = 3.0  # A few keys dominate each row, which keeps outputs large and rows unlike each other.
 _PAGE_SIZE = 16
@@ -55,7 +55,7 @@ class Probe(NamedTuple):
     splits: int = 0
     skips: bool = False  # A survey finds tiles that a finite bias hides.
     blocks: bool = False
-    sparse: str = ""  # The structure of the keys; see _reference/clusters.py.
+    sparse: str = ""  # The structure of the keys; see clusters.py.
     int8: bool = False
 
 

@@ -79,15 +79,19 @@ class BandSurvey {
   template <bool kIsWhole>
   FAR_DEVICE BiasRange read_run(Row row, int key) const {
     const far_forward_kernel_args &problem = args_.problem;
-    using Run = Vector<Element, kRun>;
     const char *mask_row = row.in(problem.mask);
-    Run run;
     if constexpr (kIsWhole) {
-      run = load_as<Run>(mask_row + static_cast<i64>(key) * sizeof(Element));
+      return range_of(load_as<Vector<Element, kRun>>(mask_row + static_cast<i64>(key) * sizeof(Element)));
     } else {
+      Vector<u32, kRun> run;  // To pack single bytes, LLVM would select parts of results (SDWA).
       FAR_UNROLL for (int i = 0; i < kRun; i++) run[i] = read_mask<Element>(problem, mask_row, key + i);
+      return range_of(run);
     }
-    if constexpr (sizeof(Element) == sizeof(BoolMask)) {
+  }
+
+  template <class Run>
+  FAR_DEVICE static BiasRange range_of(const Run &run) {
+    if constexpr (sizeof(Run) == sizeof(u64)) {
       constexpr u64 kOnes = 0x0101010101010101;
       const auto bytes = bits_as<u64>(run);
       const bool has_zero = ((bytes - kOnes) & ~bytes & kOnes << 7) != 0;

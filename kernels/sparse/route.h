@@ -36,8 +36,12 @@ class Route {
     FAR_LDS Memory memory;
     const int summary_steps = args_.problem.order.summary_keys / FAR_SPARSE_KEYS;  // One for each word of blocks.
     for (int word = static_cast<int>(thread_index()); word < summary_steps; word += kThreads) memory.skipped[word] = 0;
-    for (u32 i = thread_index(); i < kClusters * kHeadSize; i += kThreads) {
-      memory.row_means[i % kHeadSize][i / kHeadSize] = args_.row_means[tile_ * kClusters * kHeadSize + i];
+    for (u32 channel = thread_index(); channel < kHeadSize; channel += kThreads) {
+      Vector<float, kClusters> means;  // Whole: a store to one element may rewrite the others.
+      FAR_UNROLL for (int c = 0; c < kClusters; c++) {
+        means[c] = args_.row_means[(tile_ * kClusters + c) * kHeadSize + channel];
+      }
+      memory.row_means[channel] = means;
     }
     workgroup_barrier();
     if (rows_.block * FAR_SPARSE_ROWS >= rows_.extent().protected_count) choose(memory);

@@ -41,7 +41,7 @@ COMMON = (
 )
 LENGTHS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
 SIGNATURES = {
-    "flash_attn_func": f"q, k, v, {COMMON}, *, attn_mask=None, sinks=None",
+    "flash_attn_func": f"q, k, v, {COMMON}, *, attn_mask=None, sinks=None, block_mask=None",
     "flash_attn_qkvpacked_func": f"qkv, {COMMON}, *, sinks=None",
     "flash_attn_kvpacked_func": f"q, kv, {COMMON}, *, sinks=None",
     "flash_attn_varlen_func": (

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from flash_attn_rocm._reference.clusters import in_clusters, in_topics
+from flash_attn_rocm._selection.clusters import in_clusters, in_topics
 from support.cases import Case
 
 

@@ -14,9 +14,10 @@ import flash_attn_rocm
 from flash_attn_rocm._cli.doctor import cases
 from flash_attn_rocm._functions.attention import attend_checked
 from flash_attn_rocm._native import options as native_options
-from flash_attn_rocm._reference import addressing, clusters, sequences
+from flash_attn_rocm._reference import addressing, sequences
 from flash_attn_rocm._reference.attention import attention
 from flash_attn_rocm._reference.case import Options, Tensors
+from flash_attn_rocm._selection import clusters
 
 _Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # A result and its answer: the output's, then any gradient's.
 _INT8_LIMIT = 0.08  # The usual row errs by 1.4%, and the worst by some 3%.

@@ -126,7 +126,8 @@ static void check_visits(const far_plan *plan, const far_forward_args *args) {
     const far_forward_kernel_args *loop = &stage->args.problem;
     const far_kernel_visits *visits = &loop->visits;
     if (stage->geometry.rows == 0 || stage->entry == FAR_MERGE) continue;
-    REQUIRE((visits->words != NULL) == (plan->preparing > 0));
+    const int quantising = stage->object->source == FAR_SOURCE_INT8 ? 2 : 0;
+    REQUIRE((visits->words != NULL) == (plan->preparing > quantising));
     if (!visits->words) continue;
     const uint64_t tiles = (uint64_t)(loop->batch - 1) * (uint64_t)visits->batch_stride +
                            (uint64_t)(loop->key_heads - 1) * (uint64_t)visits->head_stride + (uint64_t)loop->row_tiles;
