@@ -35,6 +35,7 @@ static bool sparse_pays(const far_device *device, const far_forward_args *args) 
 
 bool far_runs_int8(const far_device *device, const far_forward_args *args) {
   if (args->int8 == FAR_NO_INT8 || (device->gpu && !far_has_int8(device->facts.family))) return false;
+  if (far_rows(far_query_extents(args)) == 0) return false;
   if (args->int8 == FAR_INT8_ALWAYS || args->always_prepares) return true;
   return device->gpu ? far_int8_pays_on(&device->facts, args) : far_cpu_int8_pays(args);
 }
@@ -79,8 +80,10 @@ far_status far_run(far_device *device, const far_call *asked, size_t *needed_byt
 
 far_status far_tell_workspace(const far_device *device, const far_call *call, size_t *bytes, far_error *error) {
   if (!bytes) return FAR_FAIL(error, FAR_INVALID_ARGUMENT, "bytes is NULL");
+  *bytes = 0;
+  if (!device->gpu || !has_work(call)) return FAR_OK;
   far_forward_args exact;
   const far_call paying = as_it_pays(device, call, &exact);
-  *bytes = device->gpu && has_work(call) ? far_most_workspace(&device->facts, &paying) : 0;
+  *bytes = far_most_workspace(&device->facts, &paying);
   return FAR_OK;
 }

@@ -31,8 +31,8 @@ def rewritten_vectors(target, file, flags=()):
     found = []
     for function in text.split("\ndefine "):
         origins = dict(re.findall(r"(%\S+) = load <[^>]*>, (ptr .*?), align", function))
-        for changed, vector in re.findall(r"(%\S+) = (?:insertelement|shufflevector) <[^>]*> (%[^,]+),", function):
-            origins[changed] = origins.get(vector)
+        for changed, sources in re.findall(r"(%\S+) = (?:insertelement|shufflevector|phi) <[^>]*> (.*)", function):
+            origins[changed] = next(filter(None, map(origins.get, re.findall(r"%[\w.]+", sources))), None)
         stores = re.findall(r"store <[^>]*> (%[^,]+), (ptr .*?), align", function)
         found += [place for vector, place in stores if origins.get(vector) == place and "addrspace(5)" not in place]
     return found
