@@ -115,7 +115,7 @@ far_variant far_sparse_variant(const far_family *family, const far_forward_args 
   entries[FAR_BEGIN].threads = FAR_BEGIN_THREADS;
   entries[FAR_LANDMARKS].threads = entries[FAR_GATHER].threads = entries[FAR_SUMMARISE].threads =
       FAR_ROW_KERNEL_THREADS;
-  entries[FAR_LARGE_SPLIT].threads = FAR_LARGE_SPLIT_WAVES * family->wave_size;
+  entries[FAR_LARGE_SPLIT].threads = FAR_LARGE_SPLIT_WAVES * 32;
   entries[FAR_SPLIT].threads = FAR_SPLIT_WAVES * family->wave_size;
   entries[FAR_SMALL_SPLIT].threads = family->wave_size;
   entries[FAR_ROUTE].threads = FAR_ROUTE_THREADS;

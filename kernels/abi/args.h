@@ -223,7 +223,7 @@ enum { /* The workgroups of kernels/sparse/. */
        FAR_BEGIN_THREADS = 512,
        FAR_PROJECTED_TOKENS = 128,
        FAR_PROJECTING_WAVES = 4,
-       FAR_LARGE_SPLIT_WAVES = 16,
+       FAR_LARGE_SPLIT_WAVES = 16, /* Of 32 lanes. As many of 64 would leave GCN too few registers. */
        FAR_SPLIT_WAVES = 4,
        FAR_ROUTE_THREADS = 128,
 };

@@ -54,9 +54,11 @@ class Int8Loop {
       const char *tile = memory() + buffer;
       typename Rows::Weights weights;
       workgroup_barrier();
-      fetch(blocks.has(next) ? next : block, kStepBytes - buffer);  // After the last step, in vain.
+      const auto fetch_next = [&] { fetch(blocks.has(next) ? next : block, kStepBytes - buffer); };  // At last in vain.
+      if (Unit::kFetchesIntoRegisters) fetch_next();
       find_weights(block, tile, weights);
       if (Unit::kFetchesIntoRegisters) commit(kStepBytes - buffer);  // The second product needs those.
+      if (!Unit::kFetchesIntoRegisters) fetch_next();                // Any earlier, the loop is 6% slower on Hopper.
       unit_.weigh(unit_memory(), tile + kKeyBytes, weights,
                   [&](int r, int square, int column, u32 sum) { rows_.add(r, square, column, sum); });
       if (!Unit::kFetchesIntoRegisters) commit(kStepBytes - buffer);

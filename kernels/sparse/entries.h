@@ -15,7 +15,7 @@
   FAR_ENTRY(source, landmarks, FAR_ROW_KERNEL_THREADS, far_sparse_kernel_args) {                           \
     find_landmarks<kBuiltDtype, FAR_HEAD_SIZE>(FAR_IN_PLACE(args));                                        \
   }                                                                                                        \
-  FAR_SPLIT_ENTRY(source, large_split, FAR_LARGE_SPLIT_WAVES)                                              \
+  FAR_SPLIT_ENTRY(source, large_split, FAR_LARGE_SPLIT_WAVES * 32 / FAR_WAVE_SIZE)                         \
   FAR_SPLIT_ENTRY(source, split, FAR_SPLIT_WAVES)                                                          \
   FAR_SPLIT_ENTRY(source, small_split, 1)                                                                  \
   FAR_ENTRY(source, gather, FAR_ROW_KERNEL_THREADS, far_sparse_kernel_args) {                              \

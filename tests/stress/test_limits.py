@@ -1,6 +1,7 @@
 """The limits of docs/api.md: far above real use, refused at once beyond, and memory that is linear up to them."""
 
 import contextlib
+import functools
 
 import back_ends
 import pytest
@@ -172,14 +173,21 @@ WORK = {
 }
 
 
+def requested_bytes(call, device):
+    """On a GPU the profiler would count whole blocks, which may be a megabyte larger when they are used again."""
+    if device == "cpu":
+        with allocations() as sizes:
+            call()
+        return sum(sizes)
+    torch.cuda.reset_accumulated_memory_stats()
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+
+
 @on_each_device
 @pytest.mark.parametrize("work", WORK)
 def test_ten_times_the_length_takes_ten_times_the_memory(device, work):
     """What the C code allocates for itself is counted in test_native.py."""
     WORK[work](16, device)  # The check on first use allocates too.
-    totals = []
-    for length in (4096, 40960):
-        with allocations() as sizes:
-            WORK[work](length, device)
-        totals.append(sum(sizes))
+    totals = [requested_bytes(functools.partial(WORK[work], length, device), device) for length in (4096, 40960)]
     assert 5 * totals[0] < totals[1] <= 10 * totals[0]

@@ -113,13 +113,14 @@ def _run_all(device: torch.device, workloads: list[Workload], rounds: int) -> li
     with measure.own_stream(device), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # SDPA explains each refusal at length.
         stopwatch = measure.Stopwatch(device)
+        host_table = host_times(device, stopwatch, rounds)  # Not last: at exit, autograd's thread must be idle.
         for workload in workloads:
             try:
                 outcomes.append(_run(workload, device, stopwatch, rounds))
             except torch.OutOfMemoryError:  # A small card still reports the other shapes.
                 outcomes.append(report.Outcome(workload, left_out={"skipped": "out of memory"}))
             print(report.section(outcomes[-1]), end="\n\n", flush=True)
-        print(host_times(device, stopwatch, rounds), end="\n\n")
+        print(host_table, end="\n\n")
     return outcomes
 
 
