@@ -35,6 +35,7 @@ FAR_DEVICE void project(const far_sparse_kernel_args &args) {
       FAR_UNROLL for (int i = 0; i < kWords; i++) {
         sums[f] = Word::multiply_add(Word::along_channels(own, i), landmarks[f * kChunks + chunk][i], sums[f]);
       }
+      FAR_OPAQUE("v", sums[f]);  // Or on gfx900 LLVM reads all landmarks first, and spills.
     }
   }
 
