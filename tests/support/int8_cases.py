@@ -15,14 +15,13 @@ GAUSSIAN_ERROR, HARD_ERROR, OUTLIER_ERROR = 0.016, 0.017, 0.05  # Relative L2.
 @dataclasses.dataclass(frozen=True)
 class _InBytes:
     most_error: float = GAUSSIAN_ERROR
-    row_factor: int = 10
 
     def draw_options(self, batch, dtype, device, generator):
         return super().draw_options(batch, dtype, device, generator) | {"int8": INT8_ALWAYS}
 
     def expect(self, _kind, dtype, device):
         def expected(*tensors, int8=None, **options):
-            return ExpectedOfBytes(*tensors, self.most_error, self.row_factor, **options)
+            return ExpectedOfBytes(*tensors, self.most_error, **options)
 
         return super().expect(expected, dtype, device)
 
@@ -103,9 +102,8 @@ def _hazards(queries, keys, size, suffix=""):
         yield case(name, hazard=name)
     for name in ("key_offsets", "query_offsets", "offsets"):
         yield case(name, hazard=name, heads=2, key_heads=1)
-    # Q's rounding moves that key's logit by about 0.4. The few rows where it has half of the weight err by up to 50%.
-    yield case("outlier_key", OUTLIER_ERROR, hazard="outlier_key", row_factor=15)
-    yield case("outlier_query", OUTLIER_ERROR, hazard="outlier_query")
+    for name in ("outlier_key", "outlier_query"):
+        yield case(name, OUTLIER_ERROR, hazard=name)
     yield case("sink", OUTLIER_ERROR, data="sink")
 
 
@@ -137,8 +135,5 @@ FULL = (
     Int8Case("int8-video", 8200, 32760, 128, heads=2),
     Int8Case("int8-many-keys", 256, 300000, data="mean_three"),
     Int8Case("int8-image-with-text", 4608, 4608, 128, batch=2, heads=3, mask=("lowest_padding", "b11k")),
-    # Its topics lie so far apart that rounding about one centre costs 4.9%, in dense attention too.
-    SparseInt8Case(
-        "int8-sparse-video", 8192, 32768, 128, heads=2, keep=0.27, structure="topics", most_error=OUTLIER_ERROR
-    ),
+    SparseInt8Case("int8-sparse-video", 8192, 32768, 128, heads=2, keep=0.27, structure="topics", most_error=0.03),
 )

@@ -76,9 +76,9 @@ class Expected:
 class ExpectedOfBytes(Expected):
     """The same for 8-bit attention, which may have `most_error` in relative L2 norm."""
 
-    def __init__(self, q, k, v, most_error, row_factor=10, **options):
+    def __init__(self, q, k, v, most_error, **options):
         super().__init__(q, k, v, **options)
-        self.most_error, self.row_factor = most_error, row_factor
+        self.most_error = most_error
 
     def _check_lse(self, lse):
         assert torch.equal(lse.isinf(), self.lse.isinf())
@@ -90,7 +90,7 @@ class ExpectedOfBytes(Expected):
         """A small row is held to the size of the others."""
         errors, sizes = (out - self.out).norm(dim=-1), self.out.norm(dim=-1)
         assert errors.norm() <= self.most_error * sizes.norm(), f"error {errors.norm() / sizes.norm():.2%}"
-        limits = self.row_factor * self.most_error * sizes.clamp_min(sizes.mean())
+        limits = 10 * self.most_error * sizes.clamp_min(sizes.mean())
         assert (errors <= limits).all(), f"a row has {(errors / limits).max():.1f} times its limit"
 
 
