@@ -19,7 +19,7 @@ from support.hip_runtime import LIBRARY, Hip, Mirror, needs_library
 from support.sequence_cases import PackedCase
 
 from flash_attn_rocm._machine import build_info
-from flash_attn_rocm._manifest import DTYPES, code_objects
+from flash_attn_rocm._manifest import DTYPES, code_objects, family_of
 from flash_attn_rocm._native import devices
 
 WITH_MEDIUM = os.environ.get("FLASH_ATTN_ROCM_TEST_HIP_MEDIUM") == "1"
@@ -92,7 +92,8 @@ def test_a_second_run_changes_no_bit(hip, device, name):
 
 def test_the_split_backward_pass_writes_only_its_results(hip, device):
     """The output, the LSE and their remainders are inputs here. A race may need many runs to show."""
-    case = Gradients(Case("split", 67, 37, 96, softcap=3.0, alibi="shared", dropout_p=0.17), splits=2)
+    queries = 131 if family_of(device.target).unit == "vector" else 67  # More than one step has.
+    case = Gradients(Case("split", queries, 37, 96, softcap=3.0, alibi="shared", dropout_p=0.17), splits=2)
     memory = Mirror(hip)
     with kernels_run() as ran:
         first = c_api_cases.run_and_check(device, memory, case, "fp16")
