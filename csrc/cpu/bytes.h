@@ -13,6 +13,8 @@ typedef struct head_centres {
 typedef struct key_terms {
   float scale, value_scale;
   float offset; /* What Q's unsigned bytes add to its products. */
+  const char *address;
+  int32_t dtype;
 } key_terms;
 
 typedef struct byte_scratch {

@@ -60,6 +60,7 @@ INLINE void quantise_queries(const far_forward_args *args, const byte_scratch *b
     const vec *centre = b->query_centres[panel->layout.places[v * LANES + lane].head % b->heads];
     wide_token token;
     load_token(token, tokens[lane], args->dtype, args->head_size, vectors);
+    panel->query_addresses[v][lane] = tokens[lane];
     panel->layout.query_squares[v][lane] = dot_tokens(token, token, vectors);
     panel->shifts[v][lane] = dot_tokens(token, b->centres->keys, vectors) * b->softmax_scale;
     UNROLL for (int i = 0; i < vectors; i++) token[i] -= centre[i];
@@ -91,6 +92,8 @@ INLINE void quantise_key(const tiled_scratch *s, int64_t index, const char *addr
 
   uvec *words = (uvec *)(s->keys.words + index * s->keys.pitch);
   ivec offsets = {0};
+  b->terms[index].address = address;
+  b->terms[index].dtype = dtype;
   b->terms[index].scale = quantise(words, token, b->centres->signs, vectors);
   UNROLL for (int v = 0; v < vectors / 4; v++) offsets = dot_bytes((ivec)words[v], (uvec){0} + QUERY_OFFSETS, offsets);
   b->terms[index].offset = vec_sum_across(__builtin_convertvector(offsets, vec))[0];
@@ -141,9 +144,28 @@ INLINE void stage_listed(const tiled_scratch *s, const head_side *keys, const he
 
 /* ---- A step ---- */
 
+/* A key far larger than the others would multiply the rounding of Q, so its scores are taken from the inputs. */
+ROUTINE void rescore_outliers(const far_forward_args *args, const tiled_scratch *s, const panel_state *panel,
+                              far_span staged) {
+  enum { OUTLIER = 8 }; /* Times the mean scale. */
+  const key_terms *terms = s->bytes.terms + staged.begin;
+  float total = 0;
+  for (int64_t key = 0; key < span_length(staged); key++) total += terms[key].scale;
+  for (int64_t key = 0; key < span_length(staged); key++) {
+    if (!(terms[key].scale * (float)span_length(staged) > (float)OUTLIER * total)) continue;
+    wide_token outlier, query;
+    load_token(outlier, terms[key].address, terms[key].dtype, args->head_size, TOKEN_VECTORS);
+    for (int64_t v = 0; v < panel->layout.width; v++) {
+      for (int lane = 0; lane < LANES; lane++) {
+        load_token(query, panel->query_addresses[v][lane], args->dtype, args->head_size, TOKEN_VECTORS);
+        s->scores[key][v][lane] = dot_tokens(query, outlier, TOKEN_VECTORS) * s->bytes.softmax_scale;
+      }
+    }
+  }
+}
+
 INLINE void score_tile(const far_forward_args *args, const tiled_scratch *s, const panel_state *panel,
                        far_span staged) {
-  (void)args;
   const byte_scratch *b = &s->bytes;
   multiply_by_keys(s->scores, panel->queries, panel->layout.width, s->keys, staged, 1);
   for (int64_t v = 0; v < panel->layout.width; v++) {
@@ -157,6 +179,7 @@ INLINE void score_tile(const far_forward_args *args, const tiled_scratch *s, con
       scores[key][v] = vec_fma(scores[key][v] - terms[key].offset, scales * terms[key].scale, biases + shifts);
     }
   }
+  rescore_outliers(args, s, panel, staged);
 }
 
 /* Replaces a vector of rows' scores with words of weights, which have their values' scales in them and are rounded

@@ -19,6 +19,7 @@ typedef struct panel_state {
   panel_line *outputs; /* [value_head_size], not normalised. */
 #if defined(BYTE_QUADS)
   panel_line query_scales, shifts; /* A shift is the row's logit with K's centre. */
+  const char *query_addresses[PANEL_VECTORS][LANES];
 #endif
 } panel_state;
 

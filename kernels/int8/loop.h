@@ -58,7 +58,7 @@ class Int8Loop {
       if (Unit::kFetchesIntoRegisters) fetch_next();
       find_weights(block, tile, weights);
       if (Unit::kFetchesIntoRegisters) commit(kStepBytes - buffer);  // The second product needs those.
-      if (!Unit::kFetchesIntoRegisters) fetch_next();                // Any earlier, the loop is 6% slower on Hopper.
+      if (!Unit::kFetchesIntoRegisters) fetch_next();                // Any earlier, the loop is 6% slower on sm_90.
       unit_.weigh(unit_memory(), tile + kKeyBytes, weights,
                   [&](int r, int square, int column, u32 sum) { rows_.add(r, square, column, sum); });
       if (!Unit::kFetchesIntoRegisters) commit(kStepBytes - buffer);

@@ -41,13 +41,16 @@ class KeyMask {
   // Scales raw scores, and adds the mask.
   FAR_DEVICE void apply(WaveScores<S> &wave, KeyBlock block) const {
     if constexpr (kEnabled) {
-      const bool fuses = block.is_masked() && mask_.kind == FAR_BOOL_MASK;  // See scaled_score().
-      if (!fuses) wave.scale(score_scale_);
+      // See scaled_score(). RDNA3 has no registers for the choice in one kernel.
+      constexpr bool kNeverFuses = S::kHeadSize == 128 && S::kDtype == Dtype::bf16 && Matrix::kFetchesIntoRegisters;
+      const bool fuses = block.is_masked() && mask_.kind == FAR_BOOL_MASK;
+      if (kNeverFuses ? !block.is_masked() : !fuses) wave.scale(score_scale_);
       if (!block.is_masked()) return;
       const float factor = fuses ? score_scale_ : 1.0f;
       const char *biases = memory_ + Matrix::first_column() * sizeof(float);
       wave.for_each_score([&](float score, int, int, int column) {
         const auto pair = load_as<Vector<float, 2>>(biases + column / 2 * 2 * sizeof(float));
+        if constexpr (kNeverFuses) return scaled_score(score, score_scale_) + pair[column % 2];
         return __builtin_fmaf(score, factor, pair[column % 2]);
       });
       finish_product(wave.scores);  // Or the biases stay in registers across the barrier.

@@ -6,7 +6,6 @@
 enum { TARGET_OFFSET = 1160 }; /* Of gcnArchName in hipDeviceProp_t. */
 
 static int current_device;
-EXPORT const void *loaded_image;
 EXPORT char last_launch[256];
 
 EXPORT int hipInit(unsigned flags) { return (int)flags; }
@@ -37,14 +36,14 @@ EXPORT int hipSetDevice(int index) {
 }
 
 EXPORT int hipModuleLoadData(const void **module, const void *image) {
-  *module = loaded_image = image;
+  *module = image;
   return 0;
 }
 
 EXPORT int hipModuleGetFunction(char **function, void *module, const char *name) {
   static char kept_name[128];
   *function = kept_name;
-  return module != loaded_image || snprintf(kept_name, sizeof kept_name, "%s", name) < 0;
+  return module == NULL || snprintf(kept_name, sizeof kept_name, "%s", name) < 0;
 }
 
 EXPORT int hipModuleLaunchKernel(const char *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,

@@ -80,11 +80,14 @@ def test_faults_planted_in_a_real_kernel_are_found(target):
 
 
 @pytest.mark.parametrize(
-    ("target", "size", "fault"),
-    [("gfx950", 40, "packed_fp32_of_crossed_halves"), ("gfx900", 512, "clauses_that_overwrite_their_addresses")],
+    ("target", "source", "dtype", "size", "fault"),
+    [
+        ("gfx950", "vector", "fp32", 40, "packed_fp32_of_crossed_halves"),
+        ("gfx900", "vector_sparse", "fp16", 64, "clauses_that_overwrite_their_addresses"),
+    ],
 )
-def test_the_build_repairs(target, size, fault):
-    (item,) = build_code_objects([target], sources=["vector"], dtypes=["fp32"], sizes=[size])
+def test_the_build_repairs(target, source, dtype, size, fault):
+    (item,) = build_code_objects([target], sources=[source], dtypes=[dtype], sizes=[size])
     assert list(find(item.compiled_assembly.read_text(), target)) == [fault]
     assert not find(item.assembly.read_text(), target)
 

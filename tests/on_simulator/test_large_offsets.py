@@ -97,7 +97,7 @@ def test_far_queries(loop):
 @each_loop
 def test_a_far_mask(loop, axis, stride, contents):
     case = cases.Case("far", 34, 70, batch=1 + (axis == 0), heads=1 + (axis == 1), mask=(contents, "bhqk"))
-    run_and_check(loop, case, "general", attn_mask=(axis, stride))
+    run_and_check(loop, case, "masked" if loop == "forward" else "general", attn_mask=(axis, stride))
 
 
 @pytest.mark.parametrize(("axis", "stride"), [(0, FAR), (1, FAR), (3, 2**27)], ids=["batch", "heads", "keys"])

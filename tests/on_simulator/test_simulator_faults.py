@@ -181,7 +181,7 @@ MUTATIONS = {
         "keys - 1",
         "keys",
         "load of 1 bytes out of bounds",
-        dataclasses.replace(PREFILL, mask=("bool", "qk")),
+        dataclasses.replace(PREFILL, mask=("bool", "qk"), softcap=30.0),
         "general",
     ),
     "store-past-last-output": Mutation(
