@@ -6,6 +6,7 @@
 enum { TARGET_OFFSET = 1160 }; /* Of gcnArchName in hipDeviceProp_t. */
 
 static int current_device;
+EXPORT const void *loaded_image;
 EXPORT char last_launch[256];
 
 EXPORT int hipInit(unsigned flags) { return (int)flags; }
@@ -36,7 +37,7 @@ EXPORT int hipSetDevice(int index) {
 }
 
 EXPORT int hipModuleLoadData(const void **module, const void *image) {
-  *module = image;
+  *module = loaded_image = image;
   return 0;
 }
 
