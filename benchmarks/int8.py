@@ -11,13 +11,12 @@ import transformers
 
 from benchmarks import layers
 from benchmarks.sparse import dinov2
+from benchmarks.sparse.errors import Layer
 from flash_attn_rocm._cli.bench import kernels, report
 from flash_attn_rocm._cli.terminal import table
 from flash_attn_rocm._functions.attention import attend
 from flash_attn_rocm._native.options import INT8_ALWAYS, Options
 from flash_attn_rocm._reference.attention import attention
-
-Layer = Sequence[torch.Tensor]
 
 
 def error_of(layer: Layer, causal: bool) -> float:
@@ -25,7 +24,7 @@ def error_of(layer: Layer, causal: bool) -> float:
     q, k, v = layer
     with kernels.recorded() as ran:
         out = attend(q, k, v, Options(None, causal, int8=INT8_ALWAYS), False)
-    if not any("int8" in name for name in ran):
+    if not kernels.any_int8(ran):
         raise ValueError(f"{q.device} has no 8-bit kernel for head size {q.shape[3]}")
     exact = attention(q, k, v, dtype=torch.float64, causal=causal)[0]
     return float((out - exact).norm() / exact.norm())

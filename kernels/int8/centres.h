@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/entry.h"
+#include "common/lanes.h"
 #include "int8/heads.h"
 
 namespace far {
@@ -65,7 +66,7 @@ class Centres {
     u32 sum = 0;
     FAR_UNROLL for (u32 first = 0; first < FAR_CENTRE_SAMPLES; first += FAR_WAVE_SIZE) sum +=
         counts[first + lane_index()];
-    return uniform(static_cast<int>(sum_over_lanes<1, FAR_WAVE_SIZE>(static_cast<float>(sum))));
+    return uniform(static_cast<int>(sum_over_wave(sum)));
   }
 
   FAR_DEVICE void note(Memory &memory, u32 sample, u32 token, bool is_present) const {
@@ -99,8 +100,7 @@ class Centres {
       u32 unused = 0;
       memory.stretch_keys[stretch] = count_in(stretch, 0, unused);
     });
-    u32 shown = 0;
-    FAR_KEEP_LOOP for (u32 i = 0; i < FAR_CENTRE_SAMPLES; i++) shown += memory.stretch_keys[i];
+    const u32 shown = total(memory.stretch_keys);
     for_each_sample([&](u32 sample) {
       const u32 rank = far_distinct_place(sample, FAR_CENTRE_SAMPLES, shown);
       u32 stretch = 0, before = 0, through = 0, key = 0;

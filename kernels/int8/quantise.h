@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/entry.h"
+#include "common/lanes.h"
 #include "int8/token.h"
 
 namespace far {
@@ -106,12 +107,8 @@ class Quantise {
     }
   }
 
-  FAR_DEVICE static float largest_in_wave(float scale) {
-    u32 bits = bits_as<u32>(scale);  // As in Token::scale().
-    FAR_UNROLL for (u32 lanes = 2; lanes < FAR_WAVE_SIZE; lanes *= 2) bits =
-        larger(bits, word_from_lane_xor(bits, lanes));
-    return bits_as<float>(bits);
-  }
+  // Compared as bits, as in Token::scale().
+  FAR_DEVICE static float largest_in_wave(float scale) { return bits_as<float>(max_over_wave(bits_as<u32>(scale))); }
 
   // The scale of a wave's keys. Large padding must not make it coarse: such a key is shrunk to fit instead, since no
   // row heeds its score.

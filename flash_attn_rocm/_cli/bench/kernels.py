@@ -19,3 +19,8 @@ def recorded() -> Iterator[list[str]]:
 def any_sparse(names: Iterable[str]) -> bool:
     """False where sparse_attn_func found that it would not pay, and ran exact attention."""
     return any("sparse" in name for name in names)
+
+
+def any_int8(names: Iterable[str]) -> bool:
+    """The same for a call that asked for 8 bits."""
+    return any("int8" in name for name in names)

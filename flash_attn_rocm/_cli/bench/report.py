@@ -60,7 +60,7 @@ class Outcome:
             return ""
         ran = self.results[name].kernels
         words = [f"keep {self.workload.keep:g}"] if self.workload.keep else []
-        words += ["approximate"] * kernels.any_sparse(ran) + ["8 bits"] * any("int8" in kernel for kernel in ran)
+        words += ["approximate"] * kernels.any_sparse(ran) + ["8 bits"] * kernels.any_int8(ran)
         return f" ({', '.join(words if len(words) > bool(self.workload.keep) else [*words, 'ran exact'])})"
 
 
