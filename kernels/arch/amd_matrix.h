@@ -59,6 +59,25 @@ struct AmdMatrix {
   FAR_DEVICE static Packed packed_weights(const Block &weights) {
     return packed(weights, [](float a, float b) { return pack_weights<kDtype>(a, b); });
   }
+  // An integer addition can issue with a float's but not with its like, and left alone LLVM pairs the floats' with each
+  // other. A pair's results must lie in registers of different parity, and so must its sources: so the results are one
+  // vector, and each weight is added while its neighbour is rounded.
+  FAR_DEVICE static Packed add_and_pack(const Block &weights, Vector<float, 2> &sums)
+    requires(kIssueWidth == 2)
+  {
+    u32 rounded[kLaneElements];
+    FAR_UNROLL for (int e = 0; e < kLaneElements; e++) {
+      Vector<u32, 2> pair = {bits_as<u32>(sums[e % 2] + weights[e]), plus_half_of_bf16_ulp(weights[e ^ 1])};
+      FAR_OPAQUE("v", pair);
+      keep_order();
+      sums[e % 2] = bits_as<float>(static_cast<u32>(pair[0]));
+      rounded[e ^ 1] = pair[1];
+    }
+    Packed words;
+    FAR_UNROLL for (int i = 0; i < kLaneElements / 2; i++) words[i] = high_halves(rounded[2 * i], rounded[2 * i + 1]);
+    keep_order();
+    return words;
+  }
   FAR_DEVICE static Operand join(const Packed &words) { return Instruction::join(words); }
   template <Dtype kDtype>
   FAR_DEVICE static Operand weight_operand(const Block &weights) {

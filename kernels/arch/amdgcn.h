@@ -164,9 +164,12 @@ FAR_DEVICE u32 pack(float first, float second) {
   }
 }
 
+// The high half is the number in bf16, with ties rounded up. That would lose a NaN whose payload is all ones, but AMD's
+// arithmetic makes no such NaN.
+FAR_DEVICE u32 plus_half_of_bf16_ulp(float value) { return bits_as<u32>(value) + 0x8000; }
+
 // Like pack(), in fewer instructions. Only gfx950 converts a pair at once.
 // fp16: a multiplication rounds straight into either half of a word, so the halves need not be joined.
-// bf16: ties round up. That would lose a NaN whose payload is all ones, but AMD's arithmetic makes no such NaN.
 template <Dtype kDtype>
 FAR_DEVICE u32 pack_weights(float first, float second) {
   if constexpr (kDtype == Dtype::fp16) {
@@ -176,11 +179,11 @@ FAR_DEVICE u32 pack_weights(float first, float second) {
 #endif
     return pack<kDtype>(first * one, second * one);
   } else {
-    return high_halves(bits_as<u32>(first) + 0x8000, bits_as<u32>(second) + 0x8000);
+    return high_halves(plus_half_of_bf16_ulp(first), plus_half_of_bf16_ulp(second));
   }
 }
 
 // What pack_weights() makes of one.
-FAR_DEVICE float bf16_weight(float weight) { return bits_as<float>((bits_as<u32>(weight) + 0x8000) & 0xffff0000); }
+FAR_DEVICE float bf16_weight(float weight) { return bits_as<float>(plus_half_of_bf16_ulp(weight) & 0xffff0000); }
 
 }  // namespace far

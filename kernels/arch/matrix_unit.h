@@ -45,6 +45,13 @@ concept MatrixPassing = requires(BlockOf<M> block, PackedOf<M> words, char *memo
 template <class M>
 concept SumsRows = requires(OperandOf<M> rows, float sum) { M::add_row_sums(rows, sum, sum); };
 
+// Optional, with one row to a lane: packed_weights() in bf16, which adds the even and the odd weights to two sums in
+// the same instructions.
+template <class M>
+concept PairsRounding = requires(BlockOf<M> weights, Vector<float, 2> sums) {
+  { M::add_and_pack(weights, sums) } -> Like<PackedOf<M>>;
+};
+
 // Staging takes a tile from global memory to LDS. fetch(lds, rows) starts the loads, from a KeyRows or its like, and a
 // commit completes the tile, which a barrier must then publish. forget() ends the life of the fetched registers.
 template <class Tile>

@@ -65,9 +65,9 @@ class ForwardLoop {
       step_.softmax(key);
       if constexpr (kFetchesLate) fetch(kSecondBuffer - buffer, {smaller(block.key, step_.work.key_end)});
 
-      // Where instructions pair, those that round the weights do so with the softmax's sums.
+      // Where instructions pair, what is still to be rounded is rounded here, beside the softmax's sums.
       Matrix::Packed words[S::kQueryBlocks][S::kKeyBlocks];
-      const auto pack = [&](int q, int k) { return Matrix::packed_weights<S::kDtype>(step_.rows.scores[q][k]); };
+      const auto pack = [&](int q, int k) { return step_.rows.packed_weights(q, k); };
       FAR_UNROLL for (int i = 0; Matrix::kIssueWidth > 1 && i < S::kQueryBlocks * S::kKeyBlocks; i++) {
         words[i % S::kQueryBlocks][i / S::kQueryBlocks] = pack(i % S::kQueryBlocks, i / S::kQueryBlocks);
       }

@@ -121,8 +121,12 @@ class ForwardStep {
     rows.find_maxima(maxima);
     rows.softmax(maxima, shrink...);
     if constexpr (kTrains && !kCanSumOperands) rows.sum_rounded_weights();
-    rows.add_up_weights();
-    rows.drop(key);
+    if constexpr (WaveRows<S>::kPacksWhileAdding) {
+      rows.add_up_and_pack_weights();
+    } else {
+      rows.add_up_weights();
+      rows.drop(key);
+    }
   }
 
   FAR_DEVICE void add_up_lanes() {

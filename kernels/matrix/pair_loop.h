@@ -99,7 +99,7 @@ class PairLoop {
     FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
       FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
         store_as(own + Matrix::first_column() * kHalfBytes + Weights::offset(q * FAR_BLOCK, k * FAR_BLOCK),
-                 Matrix::packed_weights<S::kDtype>(step_.rows.scores[q][k]));
+                 step_.rows.packed_weights(q, k));
       }
     }
     store_rows(factor_memory(buffer), [&](int q) { return factors[q]; });

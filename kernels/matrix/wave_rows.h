@@ -106,7 +106,26 @@ class WaveRows : public WaveScores<S> {
     });
   }
 
-  // The same sums from a block's operand, where the matrix unit can.
+  // Rounding to bf16 can share the sums' instructions, unless dropout must come between the two.
+  static constexpr bool kPacksWhileAdding = S::kDtype == Dtype::bf16 && PairsRounding<Matrix> && !has_options(S::kMode);
+
+  template <class M = Matrix>
+  FAR_DEVICE void add_up_and_pack_weights() {
+    finish_product(Base::scores);
+    M::keep_order();
+    FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
+      Vector<float, 2> sums = {states[q][0].sum, -0.0f};
+      FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) words_[q][k] = M::add_and_pack(Base::scores[q][k], sums);
+      states[q][0].sum = sums[0] + sums[1];
+    }
+  }
+
+  FAR_DEVICE Matrix::Packed packed_weights(int q, int k) const {
+    if constexpr (kPacksWhileAdding) return words_[q][k];
+    return Matrix::packed_weights<S::kDtype>(Base::scores[q][k]);
+  }
+
+  // The rounded weights' sums, from a block's operand, where the matrix unit can.
   template <class M = Matrix>
   FAR_DEVICE void sum_rounded_weights(int q, const typename M::Operand &weights) {  // NOLINT(*-redundant-typename)
     M::add_row_sums(weights, states[q][0].rounded_sum, states[q][1].rounded_sum);
@@ -251,6 +270,7 @@ class WaveRows : public WaveScores<S> {
     }
   }
 
+  Matrix::Packed words_[S::kQueryBlocks][S::kKeyBlocks];  // If kPacksWhileAdding.
   Held<float> logit_scale_;
   Held<char *> out_remainder_;
 };

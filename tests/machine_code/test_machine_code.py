@@ -102,6 +102,8 @@ SHARES = {
     "gfx942": {64: 0.82, 128: 0.89},
     "gfx1030": {64: 0.82, 128: 0.88},
 }
+# What bf16 may lose of fp16's share: CDNA pairs no instructions, and RDNA2 converts each operand to fp16.
+BF16_COSTS = {"gfx1100": 0.002, "gfx1201": 0.002, "gfx942": 0.03, "gfx1030": 0.05}
 
 
 @pytest.mark.parametrize("size", [64, 128] if IN_CI else [128])
@@ -110,8 +112,7 @@ SHARES = {
 def test_the_hot_loop_has_no_waste(target, dtype, size):
     stem = "vector_general" if target == "gfx1030" else "forward_plain"
     fp16, kernel = (kernel_named(target, f"{stem}_{each}_d{size}") for each in ("fp16", dtype))
-    bf16_cost = 0.05 if target == "gfx1030" else 0.03  # RDNA2 converts each operand to fp16.
-    assert kernel.share >= (SHARES[target][size] if dtype == "fp16" else fp16.share - bf16_cost)
+    assert kernel.share >= (SHARES[target][size] if dtype == "fp16" else fp16.share - BF16_COSTS[target])
     products = kernel.hot_loop["matrix"] + kernel.hot_loop["dot"]
     assert kernel.narrow_loads == 0
     assert kernel.load_lead >= (256 if target == "gfx1030" else products // 2)
