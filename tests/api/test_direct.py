@@ -120,6 +120,7 @@ def test_the_calls_that_programs_make_go_straight_to_the_marshaller(device, name
     with monkeypatch.context() as patch:
         patch.setattr(private, "is_watched", lambda: True)
         expected = call()
+    call()  # The check on first use takes the checked way, and the two ways may need different checks.
     monkeypatch.setattr(passes, "_call", pytest.fail)
     found = call()
     torch.testing.assert_close(found, expected, rtol=0, atol=2**-9 if "cache" in name else 0)
@@ -149,6 +150,7 @@ def test_a_call_keeps_no_reference():
     def counts():
         for call in [*calls.values()] * 20:
             call()
+        sys._clear_type_cache()  # It keeps the names of attributes alive, and takes thousands of calls to fill.
         gc.collect()
         return [
             *map(sys.getrefcount, held),
@@ -158,7 +160,7 @@ def test_a_call_keeps_no_reference():
     counts()
     (before, blocks_before), (after, blocks_after) = counts(), counts()
     assert after == before
-    assert blocks_after - blocks_before < 20 * len(calls) / 4
+    assert blocks_after - blocks_before < 20  # Less than one for each time that any call ran.
 
 
 def test_a_negated_view_keeps_its_sign():
