@@ -59,9 +59,9 @@ struct AmdMatrix {
   FAR_DEVICE static Packed packed_weights(const Block &weights) {
     return packed(weights, [](float a, float b) { return pack_weights<kDtype>(a, b); });
   }
-  // An integer addition can issue with a float's but not with its like, and left alone LLVM pairs the floats' with each
-  // other. A pair's results must lie in registers of different parity, and so must its sources: so the results are one
-  // vector, and each weight is added while its neighbour is rounded.
+  // Two integer additions cannot dual-issue, so each should go with a float addition. Left alone, LLVM pairs those with
+  // each other. A pair needs destinations of different parity, hence one vector for both, and on gfx11 such sources
+  // too, hence each weight is added while its neighbour is rounded.
   FAR_DEVICE static Packed add_and_pack(const Block &weights, Vector<float, 2> &sums)
     requires(kIssueWidth == 2)
   {

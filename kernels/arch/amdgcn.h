@@ -164,8 +164,8 @@ FAR_DEVICE u32 pack(float first, float second) {
   }
 }
 
-// The high half is the number in bf16, with ties rounded up. That would lose a NaN whose payload is all ones, but AMD's
-// arithmetic makes no such NaN.
+// The high half is the number in bf16, with ties rounded up. A NaN whose mantissa starts with eight ones becomes 0.
+// AMD's arithmetic makes no such NaN, but passes on one from an fp32 input.
 FAR_DEVICE u32 plus_half_of_bf16_ulp(float value) { return bits_as<u32>(value) + 0x8000; }
 
 // Like pack(), in fewer instructions. Only gfx950 converts a pair at once.
@@ -182,6 +182,9 @@ FAR_DEVICE u32 pack_weights(float first, float second) {
     return high_halves(plus_half_of_bf16_ulp(first), plus_half_of_bf16_ulp(second));
   }
 }
+
+template <Dtype kDtype>
+constexpr bool kPackingLosesNans = kDtype == Dtype::bf16;
 
 // What pack_weights() makes of one.
 FAR_DEVICE float bf16_weight(float weight) { return bits_as<float>(plus_half_of_bf16_ulp(weight) & 0xffff0000); }

@@ -156,6 +156,9 @@ FAR_DEVICE u32 pack_weights(float first, float second) {
   return pack<kDtype>(first, second);
 }
 
+template <Dtype>
+constexpr bool kPackingLosesNans = false;
+
 // What pack_weights() makes of one.
 FAR_DEVICE float bf16_weight(float weight) { return bits_as<float>(pack<Dtype::bf16>(0.0f, weight)); }
 

@@ -48,7 +48,7 @@ concept SumsRows = requires(OperandOf<M> rows, float sum) { M::add_row_sums(rows
 // Optional, with one row to a lane: packed_weights() in bf16, which adds the even and the odd weights to two sums in
 // the same instructions.
 template <class M>
-concept PairsRounding = requires(BlockOf<M> weights, Vector<float, 2> sums) {
+concept PacksWhileAdding = requires(BlockOf<M> weights, Vector<float, 2> sums) {
   { M::add_and_pack(weights, sums) } -> Like<PackedOf<M>>;
 };
 

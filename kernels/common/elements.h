@@ -41,6 +41,9 @@ FAR_DEVICE Vector<float, 2> remainders(float first, float second) {
           second - widen<kDtype>(static_cast<unsigned short>(rounded >> 16))};
 }
 
+// Makes a NaN one that pack_weights() keeps. The forward pass has no need: a row's sum has its NaNs too.
+FAR_DEVICE float without_payload(float value) { return __builtin_isnan(value) ? kNan : value; }
+
 // Where the matrix unit takes subnormals as zero, gradients count in units: powers of two.
 template <Dtype kDtype>
 constexpr bool kCountsInUnits = kFlushesSubnormals && kDtype == Dtype::fp16;

@@ -78,7 +78,8 @@ FAR_DEVICE void find_row_deltas(const far_backward_kernel_args &args, u32 block)
   });
   sum = sum_over_lanes<1, FAR_DELTA_LANES>(problem.out_remainder ? sum + remainder_sum : sum);
   if (thread_index() % FAR_DELTA_LANES == 0 && wanted < outputs) {
-    args.deltas[output] = args.lse_gradient ? sum - args.lse_gradient[output] : sum;
+    const float delta = args.lse_gradient ? sum - args.lse_gradient[output] : sum;
+    args.deltas[output] = kPackingLosesNans<kDtype> ? without_payload(delta) : delta;
     if (args.sink_gradients) store_sink_gradient(args, row, output, sum);
   }
   if constexpr (kCountsInUnits<kDtype>) copy_in_units(args, row, output, wanted < outputs);

@@ -11,7 +11,7 @@ namespace far {
 
 // Layout says which scores a thread holds: kRows by kColumns, of which get(scores, r, c) is in the workgroup's row
 // row_index(r) and the step's column first_column() + column(c). Columns come in neighbouring pairs. row_sum()
-// adds up over the threads of a row.
+// adds up over the threads of a row. kLosesNans says that rounding P and dS may lose a NaN that has a payload.
 template <class S, class Layout>
 class Derivatives {
   // Each query's row statistics wait in LDS: for the workgroup's rows, or in the dK/dV problem for two steps' columns.
@@ -66,7 +66,7 @@ class Derivatives {
     }
   }
 
-  // Whether some row's scores in this step must be pivoted, and its sole key looked for. The same in a whole wave.
+  // Whether some row in this step needs its scores pivoted, its sole key found or its NaNs kept. The same in a wave.
   FAR_DEVICE bool needs_care(Step step) const {
     const bool has_one_key = S::kIsDkDv && work_.sequence.queries == 1;  // The rows are keys, and their end is no edge.
     const bool may_see_one_key =
@@ -74,10 +74,10 @@ class Derivatives {
     bool found = has_options(S::kMode) && problem().dropout_seed && may_see_one_key;
     if constexpr (S::kIsDkDv) {
       FAR_UNROLL for (u32 first = 0; first < kQueries; first += FAR_WAVE_SIZE) {
-        found |= is_pivot(load_as<float>(stats(kPivot) + (first + lane_index()) % kQueries * sizeof(float)));
+        found |= calls_for_care(load_as<float>(stats(kPivot) + (first + lane_index()) % kQueries * sizeof(float)));
       }
     } else {
-      FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) found |= is_pivot(stat(kPivot, r, 0));
+      FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) found |= calls_for_care(stat(kPivot, r, 0));
     }
     return any_lane(found);
   }
@@ -129,7 +129,10 @@ class Derivatives {
       Layout::set(scores, r, c, found);
       Layout::set(factors, r, c, Layout::get(factors, r, c) * found);
     });
-    if (has_options(S::kMode) && with_care) settle_sole_keys(scores, factors);
+    if (has_options(S::kMode) && with_care) {
+      settle_sole_keys(scores, factors);
+      if constexpr (Layout::kLosesNans) clear_payloads(scores, factors);
+    }
   }
 
   // With the softcap's slope in `factors`.
@@ -184,6 +187,14 @@ class Derivatives {
     });
   }
 
+  template <class Scores>
+  FAR_DEVICE static void clear_payloads(Scores &p, Scores &factors) {
+    for_each([&](int r, int c) {
+      Layout::set(p, r, c, without_payload(Layout::get(p, r, c)));
+      Layout::set(factors, r, c, without_payload(Layout::get(factors, r, c)));
+    });
+  }
+
   FAR_DEVICE const far_forward_kernel_args &problem() const { return args_.problem; }
 
   template <class Body>
@@ -198,7 +209,10 @@ class Derivatives {
     return fast_exp2(logit * (has_options(S::kMode) ? kLog2e : logit_scale_ * kLog2e) + stat(kRowExponent, r, c));
   }
 
-  FAR_DEVICE static bool is_pivot(float pivot) { return has_options(S::kMode) ? is_huge(pivot) : pivot != 0.0f; }
+  // A NaN in a mask or a slope makes the row's LSE one too, so the usual step need not look for it.
+  FAR_DEVICE static bool calls_for_care(float pivot) {
+    return has_options(S::kMode) ? is_huge(pivot) || (Layout::kLosesNans && __builtin_isnan(pivot)) : pivot != 0.0f;
+  }
   FAR_DEVICE float unit(int r, int c) const { return kHasUnits ? stat(kUnit, r, c) : 1.0f; }
 
   template <class Scores, class TakeSlope>
@@ -226,7 +240,8 @@ class Derivatives {
     const LseParts parts =
         has_options(S::kMode) ? pivot_at_lse<kExponent>(lse_, remainder) : pivot_if_huge<kExponent>(lse_, remainder);
     store(kPivot, parts.pivot);
-    store(kRowExponent, parts.exponent);
+    store(kRowExponent,
+          Layout::kLosesNans && !has_options(S::kMode) ? without_payload(parts.exponent) : parts.exponent);
     store(kDelta, delta_ * kInverse);
     if constexpr (kHasUnits) store(kUnit, unit_);
     if constexpr (has_options(S::kMode)) {

@@ -49,6 +49,7 @@ struct WaveLayout {
   static constexpr int kBlockColumns = kLaneElements / Matrix::kLaneRows;
   static constexpr int kRows = S::kRowBlocks * Matrix::kLaneRows;
   static constexpr int kColumns = S::kColumnBlocks * kBlockColumns;
+  static constexpr bool kLosesNans = kPackingLosesNans<S::kDtype>;
 
   FAR_DEVICE static constexpr int element(int r, int c) {
     return (c % kBlockColumns / 2 * Matrix::kLaneRows + r % Matrix::kLaneRows) * 2 + c % 2;

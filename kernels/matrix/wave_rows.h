@@ -107,7 +107,8 @@ class WaveRows : public WaveScores<S> {
   }
 
   // Rounding to bf16 can share the sums' instructions, unless dropout must come between the two.
-  static constexpr bool kPacksWhileAdding = S::kDtype == Dtype::bf16 && PairsRounding<Matrix> && !has_options(S::kMode);
+  static constexpr bool kPacksWhileAdding =
+      S::kDtype == Dtype::bf16 && PacksWhileAdding<Matrix> && !has_options(S::kMode);
 
   template <class M = Matrix>
   FAR_DEVICE void add_up_and_pack_weights() {
@@ -120,6 +121,7 @@ class WaveRows : public WaveScores<S> {
     }
   }
 
+  // If kPacksWhileAdding, only after add_up_and_pack_weights().
   FAR_DEVICE Matrix::Packed packed_weights(int q, int k) const {
     if constexpr (kPacksWhileAdding) return words_[q][k];
     return Matrix::packed_weights<S::kDtype>(Base::scores[q][k]);
@@ -270,7 +272,7 @@ class WaveRows : public WaveScores<S> {
     }
   }
 
-  Matrix::Packed words_[S::kQueryBlocks][S::kKeyBlocks];  // If kPacksWhileAdding.
+  Matrix::Packed words_[S::kQueryBlocks][S::kKeyBlocks];
   Held<float> logit_scale_;
   Held<char *> out_remainder_;
 };

@@ -14,6 +14,7 @@ template <class S>
 struct ThreadLayout {
   using Scores = ThreadScores<S>::Scores;
   static constexpr int kRows = S::kThreadRows, kColumns = S::kThreadKeys;
+  static constexpr bool kLosesNans = false;  // In bf16, P and dS stay floats.
 
   FAR_DEVICE static int row_index(int r) { return S::row_index(r); }
   FAR_DEVICE static float row_sum(float value) {

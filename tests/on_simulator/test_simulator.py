@@ -1,6 +1,7 @@
 """The AMD kernel sources on the lane simulator, through the real planner and launcher. sites.py says where."""
 
 import dataclasses
+import functools
 import itertools
 import sys
 
@@ -11,7 +12,7 @@ from support.c_api_cases import NAMED, Gradients
 from support.cases import Case
 from support.ci import IN_CI, LONG
 from support.common import kernels_run
-from support.gradient_properties import PROPERTIES
+from support.gradient_properties import PROPERTIES, WITH_FP32_INPUTS, check_that_any_nan_counts
 from support.hip_runtime import Mirror
 from support.sequence_cases import CacheCase, PackedCase
 from support.sparse_cases import SparseCase
@@ -200,6 +201,19 @@ def test_subnormal_output_gradients_survive_gfx90a(hip, case):
 @pytest.mark.parametrize("site", ONE_PER_FAMILY, ids=str)
 def test_gradient_properties(hip, device, site, check, case):
     check(case, c_api.DTYPE_NAMED[site.dtype], "cpu", lambda *inputs: device.gradients(Mirror(hip), *inputs))
+
+
+@pytest.mark.parametrize(
+    ("site", "case"),
+    slow_when_large(
+        (site, c_api_cases.with_head_size(WITH_FP32_INPUTS, site.size))
+        for site in sites.MATRIX
+        if site.dtype == "bf16" and "backward" in site.sources
+    ),
+    ids=str,
+)
+def test_no_tile_rounds_a_nan_away(hip, device, site, case):
+    check_that_any_nan_counts(case, torch.bfloat16, "cpu", functools.partial(device.gradients, Mirror(hip)))
 
 
 @pytest.mark.parametrize("name", ["gqa", "huge-scores"])

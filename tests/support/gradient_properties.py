@@ -1,7 +1,10 @@
 """Properties of the backward pass that need altered inputs, for every tier.
 
-Each takes a case, a dtype and `differentiate(tensors, options, out_gradient)`, which returns (dq, dk, dv).
+Each takes a case, a dtype, a device and `differentiate(tensors, options, out_gradient, lse_gradient=None)`, which
+returns dq, dk, dv and any sinks' gradient.
 """
+
+import itertools
 
 import torch
 
@@ -20,6 +23,8 @@ HIDING = (
     Case("hidden-by-a-window", 8, 2100, 32, window_size=(20, 0)),
 )
 ON_ITSELF = Case("peaked-on-itself", 64, 64, 32)
+WITH_FP32_INPUTS = Case("nan-payloads", 20, 24, 32, heads=2)
+FULL_NANS = (0x7FFFFFFF, -1)  # As int32. Adding half an ulp of bf16 carries them over into a zero.
 
 
 def check_that_nan_reaches_dv(case, dtype, device, differentiate):
@@ -33,6 +38,23 @@ def check_that_nan_reaches_dv(case, dtype, device, differentiate):
         assert gradients[2][:, :, 1].isnan().all()
         assert gradients[0][0, 5, 1].isnan().all()
         assert all(torch.equal(ours[:, :, 0], other[:, :, 0]) for ours, other in zip(gradients, clean, strict=True))
+
+
+def check_that_any_nan_counts(case, dtype, device, differentiate):
+    """Only fp32 inputs have room for a long payload. Each gets one in the first row of the first head."""
+    (q, k, v), options = case.inputs(dtype, device)
+    out_gradient, _ = case.result_gradients(dtype, device)
+    rows = (case.batch, case.heads, case.queries)
+    shapes = {"attn_mask": (*rows, case.keys), "alibi_slopes": rows[1:2], "sinks": rows[1:2], "lse_gradient": rows}
+    for (name, shape), bits in itertools.product(shapes.items(), FULL_NANS):
+        given = {name: torch.zeros(shape, device=device)}
+        given[name].view(torch.int32).view(-1)[0] = bits
+        lse_gradient = given.pop("lse_gradient", None)
+        dq, dk, dv, *_ = differentiate((q, k, v), options | given, out_gradient, lse_gradient)
+        assert dq[0, 0, 0].isnan().all(), name
+        assert dk[0, :, 0].isnan().all(), name
+        assert (dv[0, :, 0].isnan() == (lse_gradient is None)).all(), name
+        assert all(gradient[:, :, 1].isfinite().all() for gradient in (dq, dk, dv)), name
 
 
 def check_that_hidden_keys_do_not_spoil_dq(case, dtype, device, differentiate):
@@ -64,5 +86,6 @@ def check_that_tiny_probabilities_count(case, dtype, device, differentiate):
 PROPERTIES = (
     (check_that_tiny_probabilities_count, ON_ITSELF),
     *((check_that_nan_reaches_dv, case) for case in SPOILT),
+    (check_that_any_nan_counts, WITH_FP32_INPUTS),
     *((check_that_hidden_keys_do_not_spoil_dq, case) for case in HIDING),
 )
