@@ -11,10 +11,11 @@ import functools
 import os
 
 import pytest
-from support import c_api_cases, int8_cases
+from support import c_api, c_api_cases, int8_cases
 from support.c_api_cases import NAMED, Gradients
 from support.cases import Case
 from support.common import kernels_run
+from support.gradient_properties import PROPERTIES
 from support.hip_runtime import LIBRARY, Hip, Mirror, needs_library
 from support.sequence_cases import PackedCase
 
@@ -77,6 +78,12 @@ def test_accuracy(hip, device, case, dtype):
     with kernels_run() as ran:
         c_api_cases.run_and_check(device, Mirror(hip), case, dtype)
     assert {name.partition("/")[0] for name in ran} <= {device.target}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("check", "case"), PROPERTIES, ids=[str(case) for _, case in PROPERTIES])
+def test_gradient_properties(hip, device, check, case, dtype):
+    check(case, c_api.DTYPE_NAMED[dtype], "cpu", functools.partial(device.gradients, Mirror(hip)))
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "fp32"])
