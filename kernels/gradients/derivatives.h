@@ -66,20 +66,12 @@ class Derivatives {
     }
   }
 
-  // Whether some row in this step needs its scores pivoted, its sole key found or its NaNs kept. The same in a wave.
+  // Whether some row in this step needs its scores pivoted, or its sole key found. The same in a whole wave.
   FAR_DEVICE bool needs_care(Step step) const {
     const bool has_one_key = S::kIsDkDv && work_.sequence.queries == 1;  // The rows are keys, and their end is no edge.
     const bool may_see_one_key =
         has_one_key || work_.is_edge(step.column) || problem().mask.kind != FAR_NO_MASK || problem().block_mask.data;
-    bool found = has_options(S::kMode) && problem().dropout_seed && may_see_one_key;
-    if constexpr (S::kIsDkDv) {
-      FAR_UNROLL for (u32 first = 0; first < kQueries; first += FAR_WAVE_SIZE) {
-        found |= calls_for_care(load_as<float>(stats(kPivot) + (first + lane_index()) % kQueries * sizeof(float)));
-      }
-    } else {
-      FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) found |= calls_for_care(stat(kPivot, r, 0));
-    }
-    return any_lane(found);
+    return any_pivot(is_pivot, has_options(S::kMode) && problem().dropout_seed && may_see_one_key);
   }
 
   // dP becomes dP - delta.
@@ -129,10 +121,8 @@ class Derivatives {
       Layout::set(scores, r, c, found);
       Layout::set(factors, r, c, Layout::get(factors, r, c) * found);
     });
-    if (has_options(S::kMode) && with_care) {
-      settle_sole_keys(scores, factors);
-      if constexpr (Layout::kLosesNans) clear_payloads(scores, factors);
-    }
+    if (has_options(S::kMode) && with_care) settle_sole_keys(scores, factors);
+    if constexpr (has_options(S::kMode) && Layout::kLosesNans) clear_payloads(scores, factors);
   }
 
   // With the softcap's slope in `factors`.
@@ -187,8 +177,23 @@ class Derivatives {
     });
   }
 
+  template <class Test>
+  FAR_DEVICE bool any_pivot(Test test, bool found = false) const {
+    if constexpr (S::kIsDkDv) {
+      FAR_UNROLL for (u32 first = 0; first < kQueries; first += FAR_WAVE_SIZE) {
+        found |= test(load_as<float>(stats(kPivot) + (first + lane_index()) % kQueries * sizeof(float)));
+      }
+    } else {
+      FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) found |= test(stat(kPivot, r, 0));
+    }
+    return any_lane(found);
+  }
+
+  // A NaN in a mask or a slope makes the row's LSE one too.
   template <class Scores>
-  FAR_DEVICE static void clear_payloads(Scores &p, Scores &factors) {
+  FAR_DEVICE void clear_payloads(Scores &p, Scores &factors) const {
+    if (!any_pivot([](float pivot) { return __builtin_isnan(pivot); })) return;
+    FAR_OPTIONAL_BRANCH();
     for_each([&](int r, int c) {
       Layout::set(p, r, c, without_payload(Layout::get(p, r, c)));
       Layout::set(factors, r, c, without_payload(Layout::get(factors, r, c)));
@@ -209,10 +214,7 @@ class Derivatives {
     return fast_exp2(logit * (has_options(S::kMode) ? kLog2e : logit_scale_ * kLog2e) + stat(kRowExponent, r, c));
   }
 
-  // A NaN in a mask or a slope makes the row's LSE one too, so the usual step need not look for it.
-  FAR_DEVICE static bool calls_for_care(float pivot) {
-    return has_options(S::kMode) ? is_huge(pivot) || (Layout::kLosesNans && __builtin_isnan(pivot)) : pivot != 0.0f;
-  }
+  FAR_DEVICE static bool is_pivot(float pivot) { return has_options(S::kMode) ? is_huge(pivot) : pivot != 0.0f; }
   FAR_DEVICE float unit(int r, int c) const { return kHasUnits ? stat(kUnit, r, c) : 1.0f; }
 
   template <class Scores, class TakeSlope>

@@ -24,6 +24,7 @@ HIDING = (
 )
 ON_ITSELF = Case("peaked-on-itself", 64, 64, 32)
 WITH_FP32_INPUTS = Case("nan-payloads", 20, 24, 32, heads=2)
+IN_A_GROUP = Case("nan-in-a-group", 20, 20, 32, heads=4, key_heads=2, window_size=(0, 0), softcap=9.0)
 FULL_NANS = (0x7FFFFFFF, -1)  # As int32. Adding half an ulp of bf16 carries them over into a zero.
 
 
@@ -57,6 +58,17 @@ def check_that_any_nan_counts(case, dtype, device, differentiate):
         assert all(gradient[:, :, 1].isfinite().all() for gradient in (dq, dk, dv)), name
 
 
+def check_that_nan_spares_its_group(case, dtype, device, differentiate):
+    """The rows of a group's heads share a wave, and its branches. Each sees one key, so its dQ is all rounding."""
+    tensors, options = case.inputs(dtype, device)
+    out_gradient, _ = case.result_gradients(dtype, device)
+    clean = differentiate(tensors, options, out_gradient)[0]
+    tensors[0][0, 1, 1, 3] = torch.nan
+    dq = differentiate(tensors, options, out_gradient)[0]
+    assert dq[0, 1, 1].isnan().all()
+    assert torch.equal(dq[:, :, 0], clean[:, :, 0])
+
+
 def check_that_hidden_keys_do_not_spoil_dq(case, dtype, device, differentiate):
     """Most samples for the keys' centre fall on hidden keys here, or all of them."""
     (q, k, v), options = case.inputs(dtype, device)
@@ -87,5 +99,6 @@ PROPERTIES = (
     (check_that_tiny_probabilities_count, ON_ITSELF),
     *((check_that_nan_reaches_dv, case) for case in SPOILT),
     (check_that_any_nan_counts, WITH_FP32_INPUTS),
+    (check_that_nan_spares_its_group, IN_A_GROUP),
     *((check_that_hidden_keys_do_not_spoil_dq, case) for case in HIDING),
 )
