@@ -242,8 +242,7 @@ class Derivatives {
     const LseParts parts =
         has_options(S::kMode) ? pivot_at_lse<kExponent>(lse_, remainder) : pivot_if_huge<kExponent>(lse_, remainder);
     store(kPivot, parts.pivot);
-    store(kRowExponent,
-          Layout::kLosesNans && !has_options(S::kMode) ? without_payload(parts.exponent) : parts.exponent);
+    store(kRowExponent, Layout::kLosesNans ? without_payload(parts.exponent) : parts.exponent);
     store(kDelta, delta_ * kInverse);
     if constexpr (kHasUnits) store(kUnit, unit_);
     if constexpr (has_options(S::kMode)) {

@@ -12,7 +12,7 @@ from support.c_api_cases import NAMED, Gradients
 from support.cases import Case
 from support.ci import IN_CI, LONG
 from support.common import kernels_run
-from support.gradient_properties import PROPERTIES, WITH_FP32_INPUTS, check_that_any_nan_counts
+from support.gradient_properties import FULL_NANS, PROPERTIES, SPOILT, WITH_FP32_INPUTS, check_that_any_nan_counts
 from support.hip_runtime import Mirror
 from support.sequence_cases import CacheCase, PackedCase
 from support.sparse_cases import SparseCase
@@ -214,6 +214,24 @@ def test_gradient_properties(hip, device, site, check, case):
 )
 def test_no_tile_rounds_a_nan_away(hip, device, site, case):
     check_that_any_nan_counts(case, torch.bfloat16, "cpu", functools.partial(device.gradients, Mirror(hip)))
+
+
+@pytest.mark.parametrize(
+    ("case", "name"), [(SPOILT[0], "lse"), (SPOILT[1], "lse"), (SPOILT[1], "lse_remainder")], ids=str
+)
+@pytest.mark.parametrize(
+    "site", [sites.Site(target, "bf16", 32) for target in ("gfx1100", "gfx1201", "gfx942")], ids=str
+)
+def test_a_callers_nan_in_the_row_statistics_counts(hip, device, site, case, name):
+    """A plain kernel reads the remainder only beside a huge LSE."""
+
+    def spoil(statistics):
+        statistics[name].view(torch.int32)[0, 0, :2] = torch.tensor(FULL_NANS)
+
+    out_gradient, _ = case.result_gradients(torch.bfloat16)
+    dq, dk, dv = device.gradients(Mirror(hip), *case.inputs(torch.bfloat16), out_gradient, between=spoil)
+    assert all(spoilt.isnan().all() for spoilt in (dq[0, :2, 0], dk[0, :, 0], dv[0, :, 0]))
+    assert all(gradient[:, :, 1].isfinite().all() for gradient in (dq, dk, dv))
 
 
 @pytest.mark.parametrize("name", ["gqa", "huge-scores"])

@@ -271,14 +271,19 @@ class Device:
         out = out[..., : v.shape[3]]
         return (out[0], lse[0]) if "cu_seqlens_q" in options else (out, lse)
 
-    def gradients(self, memory, tensors, options, out_gradient, lse_gradient=None):
-        """Run both passes, and return dq, dk, dv and any sinks' gradient. They keep each remainder that is not None."""
+    def gradients(self, memory, tensors, options, out_gradient, lse_gradient=None, between=None):
+        """Run both passes, and return dq, dk, dv and any sinks' gradient. They keep each remainder that is not None.
+
+        `between` may alter the row statistics, which it gets by name.
+        """
         options = _with_defaults(tensors[0], options)
         q, k, v, out_gradient = map(in_aligned_chunks, _with_batch_axis(*tensors, out_gradient))
         rows = (len(q), q.shape[2], q.shape[1])
         options.setdefault("lse_remainder", _unwritten(q, rows, torch.float32))
         options.setdefault("out_remainder", None if q.dtype == torch.float32 else _unwritten(q, (*rows, v.shape[3])))
         out, lse = self._forward(memory, q, k, v, options)
+        if between:
+            between({"lse": lse, "lse_remainder": options["lse_remainder"]})
         gradients = [_unwritten(x) for x in (q, k, v)]
         shares = [] if options.get("sinks") is None else [_unwritten(lse)]
         with memory:
