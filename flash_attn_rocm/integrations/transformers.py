@@ -65,7 +65,7 @@ def _mask(**arguments: Any) -> torch.Tensor | None:
     style = _style(type(arguments.get("config")))
     queries = arguments["q_length"] if "q_length" in arguments else arguments["cache_position"].shape[0]  # Before 5.4.
     if not torch.compiler.is_compiling():
-        separate_examples(arguments, queries, sys._getframe(1))
+        separate_examples(arguments, queries, sys._getframe(1), style != "own")
     if style == "own":
         routing.count_fallback("model", "it has attention code of its own, which ignores attn_implementation")
         return eager_mask(**arguments)

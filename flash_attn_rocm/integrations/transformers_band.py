@@ -88,13 +88,30 @@ def _is_unpadded_prompt(arguments: dict[str, Any], tokens: int) -> bool:
     return padding is None or (padding.shape == (arguments["batch_size"], tokens) and bool(padding.all()))
 
 
-def separate_examples(arguments: dict[str, Any], tokens: int, caller: FrameType) -> None:
-    """Add to the mask's arguments the examples that position_ids mark.
+def _positions(frame: FrameType, may_ask_model: bool) -> object:
+    """Return the position_ids of the function that asks for the mask, or else those that its model was given."""
+    if frame.f_globals["__name__"] != _MASKING:
+        return None
+    positions = frame.f_locals.get("position_ids")
+    if positions is not None or not may_ask_model or frame.f_locals.get("encoder_hidden_states") is not None:
+        return positions
+    while frame.f_back and frame.f_globals.get("__name__") in (_MASKING, "transformers.utils.deprecation"):
+        frame = frame.f_back
+    model = inspect.getargvalues(frame)
+    if "position_ids" not in model.args or model.locals.get("encoder_hidden_states") is not None:
+        return None
+    positions = model.locals.get("position_ids")
+    is_repeated = isinstance(positions, torch.Tensor) and positions.ndim == 3 and positions.stride(0) == 0
+    return positions[0] if is_repeated else positions  # type: ignore[index]  # Qwen2-VL repeats them for three axes.
+
+
+def separate_examples(arguments: dict[str, Any], tokens: int, caller: FrameType, is_served: bool) -> None:
+    """Add to the mask's arguments the examples that position_ids mark. `is_served` says that the model calls us.
 
     transformers does so only without a cache, which models make by default. It does not give us the positions, and not
-    every model passes them to its attention, so they are read from the function that asks for the mask.
+    every model passes them to its attention or even to its mask, so they are read from the callers.
     """
-    positions = caller.f_locals.get("position_ids") if caller.f_globals["__name__"] == _MASKING else None
+    positions = _positions(caller, is_served and tokens > 1 and not packing.is_tower(arguments.get("config")))
     batch = arguments["batch_size"]
     if not packing.are_positions(positions, batch, tokens) or arguments["kv_length"] < tokens:
         return

@@ -94,6 +94,17 @@ def restarts(positions: torch.Tensor, batch: int) -> torch.Tensor:
     return (positions == positions.amin(1, keepdim=True)).expand(batch, -1)
 
 
+def is_tower(config: object) -> bool:
+    """Whether this encodes images or sound. Models such as LLaVA hand it the keywords that describe their text."""
+    return hasattr(config, "patch_size") or hasattr(config, "num_mel_bins")
+
+
+def _may_be_cross_attention(module: torch.nn.Module, config: object) -> bool:
+    """Of a module that is not causal. Decoders pass it their positions, which say nothing about its keys."""
+    flags = ("is_decoder", "is_encoder_decoder", "is_cross_attention")
+    return "Cross" in type(module).__name__ or any(getattr(x, flag, False) for x in (module, config) for flag in flags)
+
+
 # Finding the examples waits for the GPU, so the later layers of a pass take them from the first. A layer that is not
 # later begins another pass, whose tensors may have been refilled.
 _latest = WeakTensorKeyDictionary()
@@ -110,6 +121,12 @@ def find(
 ) -> Examples | None:
     """Return None if each row is one example, or `mask` keeps the examples apart. `starts` are those known already."""
     offsets, positions = options.get("cu_seq_lens_q"), options.get("position_ids")
+    if not causal and (offsets is not None or positions is not None):
+        config = getattr(module, "config", None)
+        if is_tower(config):
+            offsets = positions = None
+        elif _may_be_cross_attention(module, config):
+            positions = None
     (batch, _, queries, _), keys = query.shape, key.shape[2]
     search: Callable[[], Examples | None]
     if offsets is not None and len(offsets) > 2:

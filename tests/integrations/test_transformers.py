@@ -1,24 +1,16 @@
 """`rocm_fa` beside transformers' own attention: pretrained models, and tiny random ones for the rarer options."""
 
-import importlib
-
 import pytest
 import torch
 from support.ci import IN_CI
 from support.common import on_each_device
 from support.routes import parameter_gradients, ran_backward, routed
-from support.tiny_transformers import DECODER, TINY, tiny, transformers
+from support.tiny_transformers import DECODER, TINY, tiny, transformers, uses
 
 from flash_attn_rocm import register_transformers
 
 LANGUAGE_MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/dinov2-small"
 PROMPTS = ["The capital of France is", "Water boils at one hundred degrees, and it freezes at"]
-
-
-def uses(kind, name):
-    """Models have moved to the shared attention and mask functions one by one."""
-    return hasattr(importlib.import_module(f"transformers.models.{kind}.modeling_{kind}"), name)
-
 
 needs_t5 = pytest.mark.skipif(not uses("t5", "ALL_ATTENTION_FUNCTIONS"), reason="this T5 has attention code of its own")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.common import on_each_device
 from support.routes import parameter_gradients, routed
-from support.tiny_transformers import DECODER, TINY, tiny, transformers
+from support.tiny_transformers import DECODER, TINY, tiny, transformers, uses
 
 from flash_attn_rocm import register_transformers
 from flash_attn_rocm.integrations import transformers as integration
@@ -153,6 +153,49 @@ def test_positions_that_repeat_for_another_reason():
     ):
         ours, theirs = (x(tokens, mask, torch.tensor([positions])).logits[real] for x in (model, eager))
         assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["modernbert", "distilbert", "qwen2_5_vl_text"])
+def test_a_model_that_keeps_its_positions_to_itself(varlen, kind):
+    if kind != "qwen2_5_vl_text" and not uses(kind, "create_bidirectional_mask"):
+        pytest.skip("this model builds its masks itself")
+    config = {
+        "modernbert": TINY | {"initializer_range": 0.3, "local_attention": 4, "pad_token_id": 0},
+        "distilbert": TINY | {"initializer_range": 0.3, "hidden_dim": 32},
+        "qwen2_5_vl_text": DECODER | {"rope_scaling": {"rope_type": "default", "mrope_section": [1, 1, 2]}},
+    }[kind]
+    model, eager = pair(kind, loader=transformers.AutoModel, **config)
+    expected = torch.cat([eager(torch.tensor([tokens]))[0] for tokens in EXAMPLES], 1)
+    assert_close(model(**flattened(GIVEN["positions"]))[0], expected)
+    assert varlen.call_count == 2
+
+
+@pytest.mark.parametrize("given", GIVEN)
+def test_a_vision_tower_is_not_cut_at_the_examples_of_the_text(given):
+    vision = TINY | {"model_type": "clip_vision_model", "image_size": 4, "patch_size": 2, "initializer_range": 0.3}
+    parts = {"text_config": DECODER | {"model_type": "llama"}, "vision_config": vision, "image_token_index": 60}
+    model, eager = pair("llava", loader=transformers.AutoModelForImageTextToText, **parts)
+    examples, images = [[3, 60, 60, 60, 60, 4], [60, 60, 60, 60, 5]], torch.randn(2, 3, 4, 4)
+    expected = [eager(torch.tensor([x]), image[None]).logits for x, image in zip(examples, images, strict=True)]
+    batch = flattened(GIVEN[given], examples=examples)
+    assert_close(model(**batch, pixel_values=images).logits, torch.cat(expected, 1))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kind", ["bert", "bart"])
+def test_cross_attention_to_as_many_keys_is_not_cut_at_the_positions_of_padding(kind, side, compiled):
+    if not uses(kind, "create_causal_mask"):
+        pytest.skip("this model builds its masks itself")
+    sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "init_std": 0.3} if kind == "bart" else {}
+    model, eager = pair(kind, **TINY, **sizes, initializer_range=0.3, is_decoder=True, add_cross_attention=True)
+    if compiled:
+        torch.compiler.reset()
+        model.compile(fullgraph=True, backend="eager")
+    mask = torch.tensor([[0, 0, 0, 1, 1, 1, 1] if side == "left" else [1, 1, 1, 1, 0, 0, 0]])
+    batch = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1) * mask, "use_cache": False}
+    batch["encoder_hidden_states"] = torch.randn(1, 7, 32)
+    assert_close(*(x(torch.tensor([EXAMPLES[1]]), **batch).logits[mask.bool()] for x in (model, eager)))
 
 
 @pytest.mark.parametrize("given", GIVEN)
