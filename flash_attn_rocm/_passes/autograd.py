@@ -18,6 +18,7 @@ from flash_attn_rocm._selection import choices
 from flash_attn_rocm._torch import private
 
 STACKED = 1 << 8  # A flag beside those of _native/passes.py: k or v is None, as in ops.py.
+_AS_OP = 1 << 9  # Only for Attention, which must then show its pass to whoever is watching.
 _SINKS = NAMES.index("sinks")
 _TENSOR_FIELDS = tuple(i for i, name in enumerate(NAMES) if Options.__annotations__[name] == torch.Tensor | None)
 
@@ -52,8 +53,10 @@ def attend(
     An eager call that needs gradients is recorded as `function`, which is Attention by default.
     """
     if ops.is_traced(q, k, v, *options):
+        if function is not None and not torch.compiler.is_compiling():
+            return function.apply(q, k, v, options.sinks, options, None, _AS_OP)  # type: ignore[no-any-return, no-untyped-call]
         return ops.forward(q, k, v, needs_gradients, *options)  # type: ignore[no-any-return]
-    if needs_gradients:
+    if needs_gradients and not torch.is_inference_mode_enabled():
         return (function or Attention).apply(q, k, v, options.sinks, options, None, passes.FOR_GRADIENTS)  # type: ignore[no-any-return, no-untyped-call]
     return ops.run_forward(q, k, v, options, passes.WANTS_LSE if wants_lse else 0)
 
@@ -126,9 +129,15 @@ def saved(ctx: Any) -> tuple[Sequence[Any], passes.Results, Options]:
 
 
 def _differentiate(
-    ctx: Any, out_gradient: torch.Tensor | None, lse_gradient: torch.Tensor | None
+    ctx: Any, out_gradient: torch.Tensor | None, lse_gradient: torch.Tensor | None, is_complete: bool = True
 ) -> Sequence[torch.Tensor | None]:
+    """Results that lack their remainders are computed again: vmap and an export's examples may hide the need."""
+    if out_gradient is None and lse_gradient is None:
+        return None, None, None, None
     (q, k, v), results, options = saved(ctx)
+    if not is_complete:
+        with torch.no_grad():
+            results = ops.forward(q, k, v, True, *options)
     if out_gradient is None:
         out_gradient = torch.zeros_like(results[0])
     return gradients(q, k, v, results, out_gradient, lse_gradient, options)
@@ -142,7 +151,8 @@ class Attention(torch.autograd.Function):
         ctx: Any, q: Any, k: Any, v: Any, _sinks: Any, options: Options, choose: passes.Chooser | None, flags: int
     ) -> tuple[torch.Tensor, ...]:
         if choose is None:
-            results = ops.run_forward(q, k, v, options, flags)
+            as_op = flags & _AS_OP
+            results = ops.forward(q, k, v, True, *options) if as_op else ops.run_forward(q, k, v, options, flags)
         else:
             query, key, value = unstack(q, k, v) if flags & STACKED else (q, k, v)
             results = native.forward(query, key, value, options, choose, flags)
@@ -155,7 +165,7 @@ class Attention(torch.autograd.Function):
 
 
 def _save_for_the_op(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    q, k, v, _, *fields = inputs
+    q, k, v, ctx.is_complete, *fields = inputs
     for position in _TENSOR_FIELDS:  # An exported program comes here without the checks.
         if position != _SINKS and fields[position] is not None and fields[position].requires_grad:
             raise NotImplementedError(f"{NAMES[position]} requires a gradient, but gets none; detach it")
@@ -166,7 +176,7 @@ def _save_for_the_op(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Ten
 def _differentiate_the_op(
     ctx: Any, out_gradient: Any, lse_gradient: Any, *_: object
 ) -> tuple[torch.Tensor | None, ...]:
-    *of_inputs, of_sinks = _differentiate(ctx, out_gradient, lse_gradient)
+    *of_inputs, of_sinks = _differentiate(ctx, out_gradient, lse_gradient, ctx.is_complete)
     return *of_inputs, None, *(of_sinks if name == "sinks" else None for name in NAMES)
 
 

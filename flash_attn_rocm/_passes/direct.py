@@ -48,6 +48,10 @@ def attend(
         results = native.forward(q, k, v, options, choose, flags | UNCHECKED, new)
     except RefusedError:
         return None
+    except RuntimeError:
+        if flags & RECORDING and torch.is_inference_mode_enabled():  # Nothing can be saved there.
+            return None
+        raise
     if new is not None:
         torch.autograd.graph.increment_version((k, v))
     return results

@@ -53,6 +53,14 @@ def is_traced(*values: object) -> bool:
     )
 
 
+def _refuse_tangents(*values: object) -> None:
+    """For what comes without the checks: an exported program's inputs, and gradients. An op would drop a tangent."""
+    if private.forward_ad._current_level < 0:
+        return
+    if any(isinstance(x, torch.Tensor) and private.has_tangent(x) for x in values):
+        raise NotImplementedError("a tensor has a forward-mode gradient, which flash_attn_rocm cannot carry; detach it")
+
+
 def unstack(q: torch.Tensor, k: torch.Tensor | None = None, v: torch.Tensor | None = None) -> Sequence[torch.Tensor]:
     if k is None:
         return q.unbind(-3)
@@ -77,6 +85,7 @@ def with_tensors_only(q: torch.Tensor, results: passes.Results) -> tuple[torch.T
 
 @_op("forward", f"(Tensor q, Tensor? k, Tensor? v, bool for_gradients, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)")
 def forward(q: torch.Tensor, k: Any, v: Any, for_gradients: bool, *options: Any) -> tuple[torch.Tensor, ...]:
+    _refuse_tangents(q, k, v, *options)
     flags = passes.FOR_GRADIENTS if for_gradients else passes.WANTS_LSE
     return with_tensors_only(q, run_forward(q, k, v, Options(*options), flags))
 
@@ -118,6 +127,7 @@ def run_backward(
     lse_gradient: torch.Tensor | None,
     *fields: Any,
 ) -> tuple[torch.Tensor, ...]:
+    _refuse_tangents(out_gradient, lse_gradient)
     options = Options(*fields)
     gradients = _new_gradients(q, k, v, options)
     targets = unstack(*(gradient for gradient, x in zip(gradients, (q, k, v), strict=True) if x is not None))
@@ -149,6 +159,7 @@ def _split(arguments: Sequence[Any]) -> tuple[NewTokens, Options]:
     mutates=("k_cache", "v_cache"),
 )
 def _append(q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    _refuse_tangents(q, *arguments)
     new, options = _split(arguments)
     rotated_q = passes.append(q, k_cache, v_cache, options, choose, new)
     return q.new_empty(0) if new.rotary_cos is None else rotated_q  # An op may not return its input.

@@ -159,19 +159,22 @@ def as_no_view(out: torch.Tensor) -> torch.Tensor:
 
 
 class TwiceDifferentiable(autograd.Attention):
-    """Under create_graph, PyTorch's operators compute the gradients, so that they can be differentiated."""
+    """Where the gradients are to be differentiated, in either mode, PyTorch's operators compute them."""
 
     @staticmethod
     def backward(ctx: Any, *result_gradients: Any) -> tuple[torch.Tensor | None, ...]:
-        if result_gradients[0] is None or not torch.is_grad_enabled():
+        out_gradient, is_recorded = result_gradients[0], torch.is_grad_enabled()
+        if out_gradient is None or not (is_recorded or private.has_tangent(out_gradient)):
             return autograd.Attention.backward(ctx, *result_gradients)
-        routing.count_fallback("gradients", "a backward pass with create_graph may lead to second derivatives")
-        (q, k, v), _, options = autograd.saved(ctx)
-        out = layout.in_axes(
-            _attend_by_operators(*layout.all_tokens_first(q, k, v, options), options), options.out_axes
+        routing.count_fallback(
+            "gradients", "a backward pass with create_graph or a tangent may lead to second derivatives"
         )
+        (q, k, v), _, options = autograd.saved(ctx)
+        with torch.enable_grad():
+            out = _attend_by_operators(*layout.all_tokens_first(q, k, v, options), options)
+            out = layout.in_axes(out, options.out_axes)
         wanted = [x for x in (q, k, v) if x.requires_grad]
-        found = iter(torch.autograd.grad(out, wanted, result_gradients[0], create_graph=True))
+        found = iter(torch.autograd.grad(out, wanted, out_gradient, create_graph=is_recorded))
         return *(next(found) if x.requires_grad else None for x in (q, k, v)), *[None] * (len(ctx.needs_input_grad) - 3)
 
 

@@ -12,6 +12,7 @@ from support.common import kernels_run, needs_gpu, on_each_device
 from support.rules import ExpectedGradients
 from support.sequence_cases import PackedCase
 from support.torch_api import leaves
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import flash_attn_rocm
@@ -134,6 +135,44 @@ def test_second_derivatives_are_refused_rather_than_zero(loss):
     assert_identical(gradient, torch.autograd.grad(loss(flash_attn_func(q, k, v)), q)[0])
     with pytest.raises(NotImplementedError, match="no second derivatives"):
         (gradient.square().sum() + q.sum()).backward()
+
+
+class Attention(torch.nn.Module):
+    def forward(self, q, k, v):
+        return flash_attn_func(q, k, v)
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("how", ["export", "vmap"])
+def test_gradients_that_were_not_foreseen_are_as_accurate(device, how):
+    """Without what rounding took from the output, dQ is 30% wrong here."""
+    torch.manual_seed(0)
+    q, k, v, seed = ((torch.randn(1, 64, 2, 64) + offset).to(device, torch.bfloat16) for offset in (0, 6, 6, 0))
+    attend = {
+        "export": torch.export.export(Attention(), (q, k, v)).module(),
+        "vmap": lambda *inputs: torch.vmap(flash_attn_func)(*(x[None] for x in inputs))[0],
+    }[how]
+    inputs = leaves((q, k, v))
+    assert_identical(*(torch.autograd.grad(function(*inputs), inputs, seed) for function in (attend, flash_attn_func)))
+
+
+@pytest.mark.parametrize("where", ["backward", "exported"])
+def test_a_tangent_that_passes_the_checks_by_is_refused_rather_than_dropped(where):
+    x = torch.ones(1, 5, 2, 8, requires_grad=True)
+    out, exported = flash_attn_func(x, x, x), torch.export.export(Attention(), (x, x * 1, x * 2)).module()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.detach(), x.detach())
+        with pytest.raises(NotImplementedError, match="forward-mode gradient"):
+            torch.autograd.grad(out, x, dual) if where == "backward" else exported(x.detach(), dual, x.detach())
+
+
+def test_inference_mode_records_nothing_even_with_gradients_enabled():
+    inputs = leaves(DENSE.inputs(torch.float32)[0])
+    with torch.inference_mode(), torch.enable_grad():
+        out = flash_attn_func(*inputs)
+    assert not out.requires_grad
+    assert_identical(out, flash_attn_func(*inputs))
 
 
 @on_each_device

@@ -8,8 +8,10 @@ import torch
 from support.common import on_each_device
 from support.routes import ran_backward, routed
 from test_sdpa import draw, layout_of, torch_sdpa
+from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from flash_attn_rocm import scaled_dot_product_attention as ours
 
@@ -178,6 +180,39 @@ def test_second_derivatives_where_pytorch_would_have_them(device, queries, keys,
         return gradients, torch.autograd.grad(sum(x.square().sum() for x in gradients), (q, k))
 
     assert_same(program, 2e-4, handed_over={"gradients": 1})
+
+
+def test_second_derivatives_under_a_dispatch_mode():
+    def program(sdpa):
+        (x,) = draw((2, 4, 8))
+        with FlopCounterMode(display=False):
+            (gradient,) = torch.autograd.grad(sdpa(x.requires_grad_(), x, x).sin().sum(), x, create_graph=True)
+            return torch.autograd.grad(gradient.square().sum(), x)
+
+    assert_same(program, 2e-4, handed_over={"gradients": 1})
+
+
+def test_the_backward_pass_carries_a_tangent_where_pytorchs_would():
+    def program(sdpa):
+        x, seed, tangent = draw(*[(2, 4, 8)] * 3)
+        out = sdpa(x.requires_grad_(), x, x)
+        with forward_ad.dual_level():
+            return tuple(forward_ad.unpack_dual(*torch.autograd.grad(out, x, forward_ad.make_dual(seed, tangent))))
+
+    assert_same(program, handed_over={"gradients": 1})
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 8), (1, 2, 4, 8)], ids=str)
+def test_no_gradient_does_not_become_one_of_zeros(shape):
+    """An optimiser skips a parameter without one, and decays one with zeros."""
+
+    class Stop(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda *_: None)
+
+    (x,) = draw(shape)
+    assert_same(
+        lambda sdpa: torch.autograd.grad(Stop.apply(sdpa(x.requires_grad_(), x, x)).sum(), x, allow_unused=True)
+    )
 
 
 def test_a_vectorised_hessian():
