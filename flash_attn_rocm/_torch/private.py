@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.compiler import is_compiling
-from torch.overrides import has_torch_function_unary
+from torch.overrides import TorchFunctionMode, has_torch_function_unary
 
 missing: list[str] = []  # The names that were not found.
 
@@ -87,6 +87,21 @@ def has_function_modes() -> bool:
     if count == 0 or (count == 1 and type(_mode_at(0)) is _DeviceContext):
         return False
     return torch.compiler.is_dynamo_compiling() or has_torch_function_unary(None)  # Unless they are disabled.
+
+
+def call_under(mode: TorchFunctionMode, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`with mode:`, which the compiler would refuse inside a checkpoint as a side effect, though it leaves none."""
+    unchecked = None
+    if torch.compiler.is_dynamo_compiling() and pop_function_mode is not None:  # It is slow to import before.
+        unchecked = getattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    if unchecked is None:
+        with mode:
+            return function(*args, **kwargs)
+    unchecked(push_function_mode, mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        unchecked(pop_function_mode)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:

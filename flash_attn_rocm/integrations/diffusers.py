@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from flash_attn_rocm._torch import private
 from flash_attn_rocm.integrations.overrides import Redirect
 from flash_attn_rocm.integrations.patch import Patch, lock
 from flash_attn_rocm.integrations.sdpa import scaled_dot_product_attention
@@ -51,8 +52,9 @@ class _RedirectedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.patches:
             return self.__wrapped__(*args, **kwargs)
-        with Redirect(scaled_dot_product_attention):
-            return self.__wrapped__(*args, **kwargs)
+        return private.call_under(Redirect(scaled_dot_product_attention), self.__wrapped__, args, kwargs)
+
+    __code__ = __call__.__code__  # torch.export reads that of its module's `forward`.
 
 
 def _redirect(module: torch.nn.Module) -> Callable[[], None]:

@@ -170,6 +170,34 @@ def test_a_default_device_does_not_stop_a_checkpoint_from_compiling():
     torch.testing.assert_close(result, model(x))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this compiler lets no function mode begin in a checkpoint")
+@pytest.mark.parametrize("also", [contextlib.nullcontext, patch_sdpa])
+def test_a_patched_model_compiles_whole_with_its_checkpoints(also):
+    def results(function):
+        out = function(x.requires_grad_())
+        return out, torch.autograd.grad(out.sin().sum(), x)
+
+    def checkpointed(x):
+        return checkpoint(model, checkpoint(model, x, use_reentrant=False), use_reentrant=False)
+
+    torch.compiler.reset()
+    model, (x,) = Attention(), draw((1, 2, 5, 8))
+    with patch_diffusers(model), also(), kernels_run() as ran:
+        result = results(torch.compile(checkpointed, fullgraph=True, backend="aot_eager"))
+    assert sum(ran.values()) == 6
+    assert not is_patched(model)
+    torch.testing.assert_close(result, results(checkpointed))
+
+
+def test_a_patched_attention_module_can_be_exported_by_itself():
+    model, (x,) = Attention(), draw((1, 2, 5, 8))
+    with patch_diffusers(model):
+        exported = torch.export.export(model, (x,), strict=False).module()
+    with kernels_run() as ran:
+        torch.testing.assert_close(exported(x), model(x))
+    assert ran
+
+
 def test_a_mode_sees_nothing_of_our_insides_and_may_decline_or_be_disabled():
     class Declines(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
