@@ -96,8 +96,19 @@ def _marks(name: str, protected: Protected, x: torch.Tensor) -> torch.Tensor | N
         return None
     marks = torch.zeros(x.shape[1], dtype=torch.bool, device=x.device)
     for start, stop in ranges:
-        marks[start:stop].fill_(True)
+        if torch.compiler.is_compiling():  # A slice would bind the length.
+            onwards = _from(0 if start is None else start, marks)
+            marks |= onwards if stop is None else onwards & ~_from(stop, marks)
+        else:
+            marks[start:stop].fill_(True)
     return marks
+
+
+def _from(start: int, marks: torch.Tensor) -> torch.Tensor:
+    """Mark what `marks[start:]` holds, without asking for the sign of `start`."""
+    positions = torch.arange(marks.shape[0], device=marks.device)
+    first = positions.new_full((), start)
+    return positions >= first.where(first >= 0, first + marks.shape[0])
 
 
 def _position(value: Any) -> Any:

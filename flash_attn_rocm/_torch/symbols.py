@@ -39,6 +39,15 @@ def surely(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def is_mistake(condition: Any) -> bool:
+    """`surely`, but compiled code guards where it can: only a bad call is traced again, and gets its explanation."""
+    if _DYNAMO_CANNOT_ASK or not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return surely(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
 def _ask_outside_the_trace(frame: Any) -> None:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 

@@ -4,7 +4,12 @@ The tables `cos` and `sin` are [positions, rotary_size / 2]. They turn pairs amo
 2i and 2i + 1 if `interleaved`, otherwise i and i + rotary_size / 2. The arithmetic is in fp32 or better.
 """
 
+from typing import cast
+
 import torch
+
+from flash_attn_rocm._functions import checks
+from flash_attn_rocm._torch.symbols import is_mistake
 
 __all__ = [
     "RotaryEmbedding",
@@ -15,6 +20,8 @@ __all__ = [
     "apply_rotary_emb_torch",
     "rotate_half",
 ]
+
+_Tables = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]  # The last two are k's own.
 
 
 def _split(x: torch.Tensor, interleaved: bool) -> tuple[torch.Tensor, ...]:
@@ -41,7 +48,8 @@ def apply_rotary_emb_torch(
             f"cos and sin have shapes {tuple(cos.shape)} and {tuple(sin.shape)}; they must be the same, with at most "
             f"{x.shape[-1] // 2} columns, half the head size"
         )
-    first, second = _split(x[..., :size].to(torch.promote_types(x.dtype, torch.float32)), interleaved)
+    is_saved = cos.requires_grad or sin.requires_grad  # Their gradients need x, which the caller may overwrite.
+    first, second = _split(x[..., :size].to(torch.promote_types(x.dtype, torch.float32), copy=is_saved), interleaved)
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
     turned = _join(first * cos - second * sin, first * sin + second * cos, interleaved).to(x.dtype)
     return turned if size == x.shape[-1] else torch.cat((turned, x[..., size:]), -1)
@@ -68,9 +76,9 @@ def apply_rotary_emb(
     """
     if x.ndim != (4 if cu_seqlens is None else 3):
         raise ValueError(f"x has shape {tuple(x.shape)}; it must have 4 dimensions, or 3 with cu_seqlens")
-    longest = x.shape[1] if cu_seqlens is None else max_seqlen or 0
+    longest = x.shape[1] if cu_seqlens is None else 0 if max_seqlen is None else max_seqlen
     offset = 0 if isinstance(seqlen_offsets, torch.Tensor) else seqlen_offsets
-    if cos.ndim != 2 or offset < 0 or offset + longest > cos.shape[0]:
+    if cos.ndim != 2 or is_mistake((offset < 0) | (offset + longest > cos.shape[0])):
         raise ValueError(
             f"cos has shape {tuple(cos.shape)}; it must have a row for each position from {offset} to "
             f"{offset + longest - 1}"
@@ -80,6 +88,8 @@ def apply_rotary_emb(
         cos, sin = _packed_rows(cos, sin, x.shape[0], cu_seqlens, seqlen_offsets)
     elif isinstance(seqlen_offsets, torch.Tensor):
         cos, sin = _rows(cos, sin, seqlen_offsets.reshape(-1, 1) + torch.arange(longest, device=x.device))
+    elif torch.compiler.is_compiling():  # A slice would bind the sizes, and let a bad position pass.
+        cos, sin = _rows(cos, sin, offset + torch.arange(longest, device=x.device))
     else:
         cos, sin = cos[offset : offset + longest], sin[offset : offset + longest]
     rotated = apply_rotary_emb_torch(x, cos, sin, interleaved)
@@ -98,9 +108,10 @@ def _packed_rows(
     cos: torch.Tensor, sin: torch.Tensor, total: int, cu_seqlens: torch.Tensor, offsets: int | torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     tokens = torch.arange(total, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
-    sequences = torch.searchsorted(cu_seqlens[1:-1].contiguous(), tokens, right=True)
+    sequences = torch.searchsorted(cu_seqlens.contiguous(), tokens, right=True)  # The first is number 1.
+    shifts = torch.nn.functional.pad(offsets - cu_seqlens[:-1], (1, 1))
     stray = (tokens < cu_seqlens[0]) | (tokens >= cu_seqlens[-1])
-    cos, sin = _rows(cos, sin, (tokens + (offsets - cu_seqlens[:-1])[sequences]).masked_fill(stray, 0))
+    cos, sin = _rows(cos, sin, (tokens + shifts[sequences]).masked_fill(stray, 0))
     return cos.masked_fill(stray[:, None], 1), sin.masked_fill(stray[:, None], 0)
 
 
@@ -189,6 +200,9 @@ class RotaryEmbedding(torch.nn.Module):
         super().__init__()
         if dim <= 0 or dim % 2:
             raise ValueError(f"dim is {dim}; it must be even and positive")
+        for name, number in (("base", base), ("scale_base", scale_base)):
+            if isinstance(number, torch.Tensor):
+                checks.refuse_gradient(name, number, "the tables are constants")
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         self.register_buffer("scale", None if scale_base is None else self._compute_scale(device), persistent=False)
@@ -214,19 +228,20 @@ class RotaryEmbedding(torch.nn.Module):
         have, device, dtype = self._cos_cached, torch.device(device or self.inv_freq.device), dtype or torch.float32
         if seqlen > self._seq_len_cached or have.device != device or have.dtype != dtype:
             with torch.inference_mode(False):  # Autograd may have to save them later.
-                self._compute_tables(seqlen, device, dtype)
+                tables = self._compute_tables(seqlen, device, dtype)
+            self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached = tables
+            self._seq_len_cached = seqlen
 
-    def _compute_tables(self, seqlen: int, device: torch.device, dtype: torch.dtype) -> None:
+    def _compute_tables(self, seqlen: int, device: torch.device, dtype: torch.dtype) -> _Tables:
         positions = torch.arange(seqlen, dtype=torch.float32, device=device)[:, None]
         frequencies = (
             self.inv_freq.to(device) if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
         )
         cos, sin = (positions * frequencies).cos(), (positions * frequencies).sin()
-        if self.scale_base is not None:
-            decay = self._compute_scale(device) ** ((positions - seqlen // 2) / self.scale_base)
-            self._cos_k_cached, self._sin_k_cached = (cos / decay).to(dtype), (sin / decay).to(dtype)
-            cos, sin = cos * decay, sin * decay
-        self._seq_len_cached, self._cos_cached, self._sin_cached = seqlen, cos.to(dtype), sin.to(dtype)
+        if self.scale_base is None:
+            return cos.to(dtype), sin.to(dtype), None, None
+        decay = self._compute_scale(device) ** ((positions - seqlen // 2) / self.scale_base)
+        return (cos * decay).to(dtype), (sin * decay).to(dtype), (cos / decay).to(dtype), (sin / decay).to(dtype)
 
     def forward(
         self,
@@ -240,15 +255,24 @@ class RotaryEmbedding(torch.nn.Module):
 
         With a tensor of offsets, `max_seqlen` says how many positions the tables need, unless an earlier call did.
         """
+        tables: _Tables | None = None
         if max_seqlen is None and isinstance(seqlen_offset, torch.Tensor):
             if not self._seq_len_cached:
                 raise ValueError("max_seqlen is None; the first call with a tensor for seqlen_offset needs it")
             max_seqlen = self._seq_len_cached
         elif max_seqlen is None:
-            max_seqlen = max(qkv.shape[1], 0 if kv is None else kv.shape[1]) + int(seqlen_offset)
-        self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
+            queries, keys = qkv.shape[1], 0 if kv is None else kv.shape[1]
+            # Asking whether the cache is long enough would bind the sizes. xPos must, since its tables depend on that.
+            if torch.compiler.is_compiling() and self.scale_base is None:
+                max_seqlen = queries + keys + cast(int, seqlen_offset)
+                tables = self._compute_tables(max_seqlen, qkv.device, qkv.dtype)
+            else:
+                max_seqlen = max(queries, keys) + int(seqlen_offset)
+        if tables is None:
+            self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
+            tables = self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached
 
-        cos, sin, cos_k, sin_k = self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached
+        cos, sin, cos_k, sin_k = tables
         if kv is None:
             return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
         q = apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import flash_attn_rocm as far
 from flash_attn_rocm import bert_padding
+from flash_attn_rocm.layers import rotary
 
 # Of (batch, queries, keys). The first is the example, and each relation between two sizes is turned round in another.
 ORDINARY = [(3, 5, 7), (2, 9, 4), (6, 6, 6), (5, 2, 3)]
@@ -15,6 +16,7 @@ SMALL = [(1, 1, 1), (2, 1, 5), (2, 5, 1), (0, 5, 7), (3, 0, 7), (3, 5, 0), (0, 0
 AXES = ("batch", "queries", "keys")
 Q, KV = ("batch", "queries", 4, 16), ("batch", "keys", 2, 16)
 HEAD_MAJOR_Q, HEAD_MAJOR_KV = ("batch", 4, "queries", 16), ("batch", 4, "keys", 16)
+ROTARY = rotary.RotaryEmbedding(8)
 
 
 def offsets(batch, tokens):
@@ -52,6 +54,33 @@ def varlen_paged(batch, q, keys, pages):
     return far.flash_attn_varlen_func(
         q, pages, pages, of_q, of_k, q.shape[0], keys.shape[0], block_table=pages_of(batch)
     )
+
+
+def used_keys(batch, q, k):
+    of_q, of_k = offsets(batch, q), offsets(batch, k)
+    extras = {"seqused_k": of_k.diff() // 2, "out": torch.empty_like(q)}
+    return far.flash_attn_varlen_func(q, k, k, of_q, of_k, q.shape[0], k.shape[0], **extras)
+
+
+def sparse(q, k, mask):
+    ranges = [(0, 3), (-2, None), (q.shape[1] - 4, k.shape[1])]
+    return far.sparse_attn_func(q, k, k, attn_mask=mask > 0, protected_queries=ranges, protected_keys=ranges)
+
+
+def rotated(q, cached, table):
+    q = rotary.apply_rotary_emb(q, table, -table, seqlen_offsets=cached.shape[0])
+    return far.flash_attn_func(q, q, q)
+
+
+def rotated_varlen(batch, q, table):
+    starts = offsets(batch, q)
+    most = longest(starts).item()
+    q = rotary.apply_rotary_emb(q, table, -table, cu_seqlens=starts, max_seqlen=most)
+    return far.flash_attn_varlen_func(q, q, q, starts, starts, most, most)
+
+
+def rotated_by_a_module(qkv, cached):
+    return far.flash_attn_qkvpacked_func(ROTARY(qkv * 1, seqlen_offset=cached.shape[0]))
 
 
 def append(q, new, cached, cache, table):
@@ -96,6 +125,12 @@ PROGRAMS = {
     "varlen-kvpacked": (varlen(far.flash_attn_varlen_kvpacked_func), (("batch",), Q[1:], ("keys", 2, 2, 16)), True),
     "varlen-qkvpacked": (varlen_with_dropout, (("batch",), ("queries", 3, 2, 16)), True),
     "varlen-paged": (varlen_paged, (("batch",), Q[1:], ("keys",), (12, 16, 2, 16)), False),
+    "varlen-used-keys": (used_keys, (("batch",), Q[1:], KV[1:]), True),
+    "int8": (lambda q, k: far.int8_attn_func(q, k, k, causal=True), (Q, KV), False),
+    "sparse": (sparse, (Q, KV, ("batch", 1, 1, "keys")), False),
+    "rotary": (rotated, (Q, ("keys",), (20, 4)), True),
+    "rotary-varlen": (rotated_varlen, (("batch",), Q[1:], (20, 4)), True),
+    "rotary-module": (rotated_by_a_module, (("batch", "queries", 3, 2, 16), ("keys",)), True),
     "cache": (lambda q, cache: far.flash_attn_with_kvcache(q, cache, cache), (Q, (6, "keys", 2, 16)), False),
     "append": (append, (Q, ("batch", "queries", 2, 16), ("keys",), (6, 20, 2, 16), (20, 4)), False),
     "append-paged": (append_to_pages, (Q, KV, (12, 16, 2, 16)), False),
@@ -169,7 +204,8 @@ def check(traced, eager, inputs, sizes):
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_exported_program_serves_all_sizes(device, name, strict):
     function, axes_of_inputs, _ = PROGRAMS[name]
-    dims = {axis: Dim(axis, min=0) for axis in AXES}
+    is_bounded = torch.__version__ < "2.8" and name.startswith("rotary")  # Its `[:]` rules out a size of 2**63 - 1.
+    dims = {axis: Dim(axis, min=0, max=2**62 if is_bounded else None) for axis in AXES}
     dynamic = [{i: dims[axis] for i, axis in enumerate(axes) if axis in dims} for axes in axes_of_inputs]
     with far.patch_sdpa():
         example = inputs_of(name, ORDINARY[0], device)

@@ -129,6 +129,47 @@ def test_the_in_place_forms_and_their_gradients(form, origin):
     torch.testing.assert_close(torch.autograd.grad(result, leaf, gradient)[0], expected(gradient, -1))
 
 
+@pytest.mark.parametrize("origin", ["constant", "leaf", "computed", "unbound"])
+@pytest.mark.parametrize("form", ["x", "kv"])
+def test_learned_tables_get_their_gradients_in_place_too(form, origin):
+    learned, leaf = [x.requires_grad_() for x in tables(5)], torch.randn(2, 5, 2, 3, 8, requires_grad=True)
+    x = {"constant": leaf.detach(), "leaf": leaf, "computed": leaf * 1, "unbound": leaf[None].unbind()[0]}[origin]
+    answer = rotary.apply_rotary_emb(leaf[:, :, 0].clone(), *learned)
+    if form == "x":
+        result = rotary.apply_rotary_emb(x[:, :, 0], *learned, inplace=True)
+    else:
+        result = rotary.apply_rotary_emb_kv_(x, *learned)[:, :, 0]
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), learned) for out in (result, answer)))
+
+
+@pytest.mark.parametrize("name", ["base", "scale_base"])
+def test_the_module_refuses_a_number_that_requires_a_gradient(name):
+    with pytest.raises(NotImplementedError, match=f"^{name} requires a gradient"):
+        rotary.RotaryEmbedding(8, **{name: torch.tensor(100.0, requires_grad=True)})
+
+
+@pytest.mark.parametrize("offset", [-1, 22])
+def test_an_exported_rotation_refuses_positions_outside_its_tables(offset):
+    class Rotation(torch.nn.Module):
+        def forward(self, x, cos, sin, offset):
+            return rotary.apply_rotary_emb(x, cos, sin, seqlen_offsets=offset.item())
+
+    inputs = torch.ones(1, 9, 1, 8), *tables()
+    exported = torch.export.export(Rotation(), (*inputs, torch.tensor(3)), strict=False).module()
+    with pytest.raises(IndexError, match="out of range"):
+        exported(*inputs, torch.tensor(offset))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch leaves it to the tables' look-up")
+def test_a_compiled_rotation_explains_them():
+    torch.compiler.reset()
+    compiled = torch.compile(rotary.apply_rotary_emb, dynamic=True, backend="eager")
+    inputs = torch.ones(1, 9, 1, 8), *tables()
+    compiled(*inputs, seqlen_offsets=3)
+    with pytest.raises(ValueError, match="from 22 to 30"):
+        compiled(*inputs, seqlen_offsets=22)
+
+
 def test_the_module_keeps_its_angles_in_fp32():
     module = rotary.RotaryEmbedding(4, base=100, interleaved=True).bfloat16()
     qkv = module(torch.tensor([1.0, 0, 1, 0, 9]).repeat(1, 2, 3, 1, 1), seqlen_offset=3000)

@@ -87,6 +87,8 @@ def test_ranges_count_as_in_slices(device):
     ranges = {"protected_queries": [(None, 5), (-9, 10**9), (7, 7)], "protected_keys": ((300, 380), [350, 400])}
     out = sparse_result(sparse_attn_func, q, k, v, **ranges)
     assert torch.equal(out, sparse_attn_func(q, k, v, **marks))
+    compiled = torch.compile(lambda *x: sparse_attn_func(*x, **ranges), fullgraph=True, dynamic=True, backend="eager")
+    assert torch.equal(out, compiled(q, k, v))
     assert not torch.equal(out, sparse_attn_func(q, k, v))
 
 
