@@ -209,6 +209,12 @@ def test_only_that_pipeline_changes_and_patches_end_in_any_order(calls):
     assert (type(pipeline), vars(pipeline)) == (Pipeline, before)
 
 
+def test_a_buffer_that_is_refilled_with_a_bias_is_no_longer_taken_for_padding():
+    padding, x, buffer = run.Padding(), torch.ones(1, 3, 1, 8), torch.tensor([0, 0, -torch.inf])
+    assert padding.kept_keys(buffer, x, x).flatten().tolist() == [True, True, False]
+    assert padding.kept_keys(buffer.copy_(torch.tensor([0, 1, 2])), x, x) is None
+
+
 def test_an_interrupt_leaves_nothing_behind():
     def interrupt(*_):
         raise KeyboardInterrupt

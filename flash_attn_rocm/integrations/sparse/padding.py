@@ -12,6 +12,7 @@ class Padding:
 
     def __init__(self) -> None:
         self._mask: torch.Tensor | None = None  # Held, so that no other mask gets its address.
+        self._identity: tuple[object, ...] = ()
         self._is_padding = False
 
     def kept_keys(self, mask: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor | None:
@@ -26,11 +27,13 @@ class Padding:
         if not mask.is_floating_point():
             return mask if mask.dtype == torch.bool else None
         kept = mask == 0
-        if self._mask is None or _identity(mask) != _identity(self._mask):
+        if (identity := _identity(mask)) != self._identity:
+            self._mask, self._identity = mask, identity
             # A finite mask that hides all keys hides none.
-            self._mask, self._is_padding = mask, bool((kept | (mask <= _HIDDEN)).all() & kept.any(3).all())
+            self._is_padding = bool((kept | (mask <= _HIDDEN)).all() & kept.any(3).all())
         return kept if self._is_padding else None
 
 
 def _identity(mask: torch.Tensor) -> tuple[object, ...]:
-    return mask.data_ptr(), mask.dtype, mask.shape, mask.stride()
+    changes = None if mask.is_inference() else mask._version  # Inference mode does not count them.
+    return mask.data_ptr(), mask.dtype, mask.shape, mask.stride(), changes
