@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools import BuildError, process
+from build_tools.from_package import variables
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def find_ninja() -> str:
 
 
 def job_count() -> int:
-    text = os.environ.get("MAX_JOBS", "").strip(" \"'")
+    text = variables.read("MAX_JOBS")
     if not text:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if not text.isdecimal() or len(text) > 6 or int(text) < 1:

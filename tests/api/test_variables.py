@@ -2,10 +2,13 @@
 
 import os
 import re
+from unittest import mock
 
 import pytest
 from support.typed import AS_TYPED
 
+from flash_attn_rocm.__main__ import main
+from flash_attn_rocm._cli import bench
 from flash_attn_rocm._machine import variables
 from flash_attn_rocm._selection import loop, self_check
 
@@ -58,3 +61,12 @@ def test_the_packages_switches(form, monkeypatch):
     monkeypatch.setenv(self_check.VARIABLE, form.format("0"))
     monkeypatch.setenv(loop.VARIABLE, form.format("Shared"))
     assert (self_check._is_enabled(), loop._from_variable.__wrapped__()) == (False, -1)
+
+
+@pytest.mark.parametrize("form", AS_TYPED)
+def test_commands_options_and_numbers(form, monkeypatch):
+    monkeypatch.setattr(bench, "_run", run := mock.Mock(return_value=0))
+    words = ("Bench", "--Nearby", "--rounds", "3", "--max-gflop", "0.5")
+    assert main([*map(form.format, words), "--Chart=A=b.svg", "\r"]) == 0
+    meant = {"nearby": True, "rounds": 3, "max_gflop": 0.5, "chart": "A=b.svg", "patterns": []}
+    assert {name: getattr(run.call_args.args[1], name) for name in meant} == meant

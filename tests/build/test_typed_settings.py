@@ -3,7 +3,7 @@
 import pytest
 from support.typed import AS_TYPED
 
-from build_tools import BuildError, detection, rocm, toolchain
+from build_tools import BuildError, detection, ninja_file, rocm, toolchain
 from build_tools.selection import select_targets
 
 
@@ -22,6 +22,8 @@ def test_each_setting_is_read_however_it_was_typed(machine, monkeypatch, form):
     for value, meant in (("0", False), ("Off", False), ("", False), ("1", True)):
         typed("FLASH_ATTN_ROCM_WERROR", value)
         assert toolchain.warnings_are_errors() == meant
+    typed("MAX_JOBS", 7)
+    assert ninja_file.job_count() == 7
     (folder := machine.root / "AMD's ROCm").mkdir()
     typed("HIP_PATH", folder)
     assert rocm.roots() == [folder]

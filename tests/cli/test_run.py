@@ -83,6 +83,11 @@ def test_a_pasted_path_and_the_command_python(folder):
     assert python(*RUN, '\u202a"a b.py" ').stdout == python(*RUN, "python", "a b.py").stdout == f"{sys.prefix}\n"
 
 
+def test_a_pasted_command_and_module(folder):
+    (folder / "Show.py").write_text("import sys; print(ascii(sys.argv[1:]))")
+    assert python(*RUN[:2], "Run", "-m", '"Show"\r', "--A\r", "\r").stdout == "['--A\\r', '\\r']\n"
+
+
 def test_the_users_sitecustomize_runs(folder, monkeypatch):
     (folder / "sitecustomize.py").write_text("print('mine')")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join((str(folder), str(ROOT))))

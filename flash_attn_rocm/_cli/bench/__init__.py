@@ -11,6 +11,15 @@ CPU_GFLOP = 50
 DOCTOR = f"For the cause and its fix, run: {spelling.command('doctor')}"
 
 
+def count(typed: str) -> int:
+    """argparse names this function, and the next, in its error."""
+    return int(variables.clean(typed))
+
+
+def number(typed: str) -> float:
+    return float(variables.clean(typed))
+
+
 def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = subparsers.add_parser(
         "bench",
@@ -24,8 +33,8 @@ def add_command(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]
     )
     parser.add_argument("--nearby", action="store_true", help="run another list, of odd lengths and other head counts")
     parser.add_argument("--device", type=variables.word, help="such as cuda:1, 1 or cpu (default: the largest GPU)")
-    parser.add_argument("--rounds", type=int, default=15, help="timings of each contender (default: %(default)s)")
-    parser.add_argument("--max-gflop", type=float, help=f"skip larger shapes (default: {CPU_GFLOP} on the CPU)")
+    parser.add_argument("--rounds", type=count, default=15, help="timings of each contender (default: %(default)s)")
+    parser.add_argument("--max-gflop", type=number, help=f"skip larger shapes (default: {CPU_GFLOP} on the CPU)")
     parser.add_argument("--chart", type=variables.path, metavar="FILE.svg", help="also draw the summary")
     parser.set_defaults(run=lambda options: _run(parser, options))
 

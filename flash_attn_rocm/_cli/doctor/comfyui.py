@@ -10,7 +10,8 @@ from flash_attn_rocm.integrations.comfyui import flash_flag, installer, settings
 
 _SCRIPT_SUFFIXES = (".bat", ".cmd", ".ps1", ".sh")
 _COMMENT = re.compile(r"(?im)^\s*(#|::|@?rem\b).*")
-_SWITCH = re.compile(rf"(?i){settings.VARIABLE}\s*=\s*([^\s&;]*)")
+# A value ends with its line. One that the shell would expand is unknown, and does not count.
+_SWITCH = re.compile(rf"(?i){settings.VARIABLE}[ \t]*=[ \t]*([^\s&;$%]*)")
 _NO_NODES = "--disable-all-custom-nodes"
 _LOG_LINE = re.compile(r"flash_attn_rocm \d\S* (?:uses|leaves) .*|flash_attn_rocm(?: is off)?: .*")
 _NEEDED = {  # The functions that default.py replaces or calls.

@@ -18,6 +18,8 @@ def resolve(words: Sequence[str]) -> list[str]:
     if not words or not words[0] or list(words) == ["-m"]:
         raise ValueError("name a program, as in: run train.py, run -m module, or run accelerate launch train.py")
     python = [sys.executable, *_python_options()]
+    if words[0] == "-m":
+        return [*python, "-m", variables.clean(words[1]), *words[2:]]
     if words[0].startswith("-"):
         return [*python, *words]
     name, arguments = variables.path(words[0]), words[1:]
