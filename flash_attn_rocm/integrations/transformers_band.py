@@ -77,15 +77,15 @@ def _device(arguments: dict[str, Any]) -> Any:
     return arguments.get("device", "cpu") if "q_length" in arguments else arguments["cache_position"].device
 
 
-def _is_unpadded_prompt(arguments: dict[str, Any], tokens: int) -> bool:
-    """Whether the queries are all the keys so far, and none is padding. Before 5.4, cache_position has the offset."""
+def _is_prompt(arguments: dict[str, Any], tokens: int) -> bool:
+    """Whether the queries are all the keys so far. Before 5.4, cache_position has the offset."""
     if tokens < 2 or not packing.is_readable(torch.empty(0, device=_device(arguments))):
         return False
     offset = arguments.get("q_offset", 0) if "q_length" in arguments else arguments["cache_position"][0]
     if offset != 0 or arguments.get("kv_offset", 0) != 0:
         return False
     padding = arguments.get("attention_mask")
-    return padding is None or (padding.shape == (arguments["batch_size"], tokens) and bool(padding.all()))
+    return padding is None or bool(padding.shape == (arguments["batch_size"], tokens))
 
 
 def _positions(frame: FrameType, may_ask_model: bool) -> object:
@@ -116,9 +116,11 @@ def separate_examples(arguments: dict[str, Any], tokens: int, caller: FrameType,
     if not packing.are_positions(positions, batch, tokens) or arguments["kv_length"] < tokens:
         return
     terms = dict(_terms(arguments["mask_function"]))
-    if _PACKED in terms or not _is_unpadded_prompt(arguments, tokens):
+    if _PACKED in terms or not _is_prompt(arguments, tokens):
         return
     starts = packing.restarts(positions, batch).to(_device(arguments))
+    if (real := arguments.get("attention_mask")) is not None:  # Positions also repeat in padding, and right after it.
+        starts = starts & (real != 0) & (real.roll(1, 1) != 0)
     if not starts[:, 1:].any():
         return
     if "chunked_overlay" in terms and tokens > terms["chunked_overlay"]["chunk_size"]:
@@ -131,7 +133,9 @@ def separate_examples(arguments: dict[str, Any], tokens: int, caller: FrameType,
 
 def recognise(arguments: dict[str, Any], tokens: int, dtype: torch.dtype) -> Band | None:
     """Return the mask that transformers asks for with these arguments, if it is a band."""
-    if tokens != arguments["kv_length"] or not _is_unpadded_prompt(arguments, tokens):
+    if tokens != arguments["kv_length"] or not _is_prompt(arguments, tokens):
+        return None
+    if (real := arguments.get("attention_mask")) is not None and not real.all():
         return None
     starts = torch.zeros(arguments["batch_size"], tokens, dtype=torch.bool, device=_device(arguments))
     lefts, rights = [], []

@@ -109,7 +109,7 @@ def test_autocast(varlen, device):
     assert (ours - alone(eager)).norm() <= 2 * (theirs - alone(eager)).norm()
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_bigcode"])
 @pytest.mark.parametrize("mask", [None, "ones", "padding"])
 def test_rows_that_are_packed_differently(kind, mask):
     model, eager = pair(kind)
