@@ -27,7 +27,7 @@ def surely(condition: Any) -> bool:
     """Whether the condition holds whatever its symbols turn out to be."""
     if condition is False or condition is True:  # Dynamo would pass a symbol's type off as bool.
         return condition
-    if isinstance(condition, torch.Tensor):  # torch.jit.trace makes tensors of sizes.
+    if not isinstance(condition, (bool, torch.SymBool)):  # numpy's, or a tensor: torch.jit.trace makes those of sizes.
         return bool(condition)
     if _DYNAMO_CANNOT_ASK and torch.compiler.is_dynamo_compiling():
         from torch._dynamo.comptime import comptime
@@ -45,7 +45,7 @@ def is_mistake(condition: Any) -> bool:
         return surely(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-    return guard_or_false(condition)
+    return guard_or_false(condition) if isinstance(condition, (bool, torch.SymBool)) else bool(condition)
 
 
 def _ask_outside_the_trace(frame: Any) -> None:

@@ -263,7 +263,8 @@ class RotaryEmbedding(torch.nn.Module):
         elif max_seqlen is None:
             queries, keys = qkv.shape[1], 0 if kv is None else kv.shape[1]
             # Asking whether the cache is long enough would bind the sizes. xPos must, since its tables depend on that.
-            if torch.compiler.is_compiling() and self.scale_base is None:
+            # A subclass may fill the cache in its own way.
+            if torch.compiler.is_compiling() and self.scale_base is None and type(self) is RotaryEmbedding:
                 max_seqlen = queries + keys + cast(int, seqlen_offset)
                 tables = self._compute_tables(max_seqlen, qkv.device, qkv.dtype)
             else:

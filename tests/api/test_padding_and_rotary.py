@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from support.common import on_each_device
@@ -168,6 +169,26 @@ def test_a_compiled_rotation_explains_them():
     compiled(*inputs, seqlen_offsets=3)
     with pytest.raises(ValueError, match="from 22 to 30"):
         compiled(*inputs, seqlen_offsets=22)
+
+
+@pytest.mark.parametrize("kind", [np.int64, torch.tensor])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_max_seqlen_may_be_any_integer(kind, is_compiled):
+    torch.compiler.reset()
+    function = torch.compile(rotary.apply_rotary_emb, backend="eager") if is_compiled else rotary.apply_rotary_emb
+    inputs, starts = (torch.randn(5, 2, 8), *tables()), torch.tensor([0, 2, 5])
+    result = function(*inputs, cu_seqlens=starts, max_seqlen=kind(3))
+    torch.testing.assert_close(result, rotary.apply_rotary_emb(*inputs, cu_seqlens=starts, max_seqlen=3))
+
+
+def test_a_compiled_subclass_keeps_its_own_tables():
+    class Stretched(rotary.RotaryEmbedding):
+        def _update_cos_sin_cache(self, seqlen, device=None, dtype=None):
+            angles = torch.arange(seqlen)[:, None] / 4 * self.inv_freq
+            self._cos_cached, self._sin_cached = angles.cos(), angles.sin()
+
+    qkv = torch.randn(1, 5, 3, 2, 8)
+    torch.testing.assert_close(torch.compile(Stretched(8), backend="eager")(qkv.clone()), Stretched(8)(qkv))
 
 
 def test_the_module_keeps_its_angles_in_fp32():
