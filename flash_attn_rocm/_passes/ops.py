@@ -98,6 +98,9 @@ def _describe_results(q: torch.Tensor, k: Any, v: Any, for_gradients: bool, *fie
     return with_tensors_only(q, (out, *layout.new_per_row(q, v, options.out_axes, for_gradients)))
 
 
+private.check_before_autograd(forward, _refuse_tangents)
+
+
 # ---- Its gradients ----
 
 
@@ -143,6 +146,7 @@ backward = _op(
     f"Tensor out_gradient, Tensor? lse_gradient, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
 )(run_backward)
 backward.register_fake(_describe_gradients)
+private.check_before_autograd(backward, _refuse_tangents)
 
 
 # ---- Appending to a cache ----
@@ -168,6 +172,19 @@ def _append(q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, *argu
 @_append.register_fake  # type: ignore[untyped-decorator]
 def _describe_rotated_q(q: torch.Tensor, _k_cache: Any, _v_cache: Any, *arguments: Any) -> torch.Tensor:
     return q.new_empty(0 if _split(arguments)[0].rotary_cos is None else q.shape)
+
+
+def _refuse_derivatives(*values: object) -> None:
+    """For an exported program's append, which comes without the checks. Autograd cannot follow it into the cache."""
+    _refuse_tangents(*values)
+    if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in values):
+        raise NotImplementedError(
+            "a tensor requires a gradient, but flash_attn_with_kvcache has no backward pass; "
+            "detach it, or use torch.no_grad()"
+        )
+
+
+private.check_before_autograd(_append, _refuse_derivatives)
 
 
 def append_and_rotate(

@@ -144,6 +144,24 @@ def bare_apply(function: "type[torch.autograd.Function]") -> Callable[..., Any]:
     return apply
 
 
+_make_autograd_kernel = _find("torch._library.autograd:make_autograd_impl", None)
+_library = torch.library.Library("flash_attn_rocm", "IMPL")
+
+
+def check_before_autograd(op: Any, check: Callable[..., None]) -> None:
+    """Show `check` each call of a custom op. The op's own code sees neither the grad mode nor torch.func's tangents."""
+    if _make_autograd_kernel is None:
+        return
+    record = _make_autograd_kernel(op._opoverload, op)
+
+    def kernel(keys: object, *arguments: Any) -> Any:
+        check(*arguments)
+        return record(keys, *arguments)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):  # They take the place of torch's kernel, so no dispatch is added.
+        _library.impl(op._opoverload, kernel, key, with_keyset=True)
+
+
 # ---- GPUs ----
 
 current_stream = _find("torch._C:_cuda_getCurrentRawStream", _public_stream)  # A Stream object costs microseconds.

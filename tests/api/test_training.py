@@ -167,6 +167,45 @@ def test_a_tangent_that_passes_the_checks_by_is_refused_rather_than_dropped(wher
             torch.autograd.grad(out, x, dual) if where == "backward" else exported(x.detach(), dual, x.detach())
 
 
+class Decoding(torch.nn.Module):
+    def forward(self, q, k, v, cos):
+        caches = q.new_zeros(1, 9, 2, 8), q.new_zeros(1, 9, 2, 8)
+        return flash_attn_rocm.flash_attn_with_kvcache(q, *caches, k, v, cos, cos, cache_seqlens=2)
+
+
+def decoding_inputs(device):
+    return [torch.randn(shape, device=device).half() for shape in [(1, 5, 2, 8)] * 3 + [(9, 4)]]
+
+
+@on_each_device
+@pytest.mark.parametrize("position", range(4), ids=["q", "k", "v", "table"])
+def test_an_exported_append_refuses_gradients_as_the_eager_one_does(device, position):
+    inputs = decoding_inputs(device)
+    exported = torch.export.export(Decoding(), tuple(inputs)).module()
+    inputs[position].requires_grad_()
+    with pytest.raises(NotImplementedError, match="requires a gradient"):
+        exported(*inputs)
+    with torch.no_grad():
+        assert_identical(exported(*inputs), Decoding()(*inputs))
+
+
+@on_each_device
+@pytest.mark.parametrize("where", ["attention", "append", "backward"])
+def test_torch_func_jvp_is_refused_only_where_its_tangent_would_be_dropped(device, where):
+    q, k, v, cos = decoding_inputs(device)
+    module, others = (Decoding(), [cos]) if where == "append" else (Attention(), [])
+    exported = torch.export.export(module, (q, k, v, *others)).module()
+    out = flash_attn_func(q, k, *(leaf := leaves([v])))
+
+    def function(x):
+        return torch.autograd.grad(out, leaf, x)[0] if where == "backward" else exported(q, k, x, *others)
+
+    with pytest.raises(NotImplementedError, match="forward-mode gradient"):
+        torch.func.jvp(function, (v,), (v,))
+    if where == "attention":
+        assert_identical(torch.func.jvp(lambda x: x * function(v), (q,), (k,))[1], k * out.detach())
+
+
 def test_inference_mode_records_nothing_even_with_gradients_enabled():
     inputs = leaves(DENSE.inputs(torch.float32)[0])
     with torch.inference_mode(), torch.enable_grad():
