@@ -12,7 +12,7 @@ from flash_attn_rocm._native.options import DEFAULTS, HEADS_FIRST, NAMES, Option
 from flash_attn_rocm._native.passes import UNGROUPED
 from flash_attn_rocm._passes import autograd
 from flash_attn_rocm._torch import private
-from flash_attn_rocm._torch.symbols import surely
+from flash_attn_rocm._torch.symbols import differ, is_mistake, surely
 from flash_attn_rocm.integrations import host, overrides, patch, routing, sdpa_backends, sdpa_leftovers, sdpa_shapes
 from flash_attn_rocm.integrations.sdpa_backends import MATH
 from flash_attn_rocm.integrations.torch_backends import torch_sdpa
@@ -61,7 +61,7 @@ def scaled_dot_product_attention(
     `is_causal` is aligned to the top left. A call that our kernels cannot serve goes to PyTorch, and is counted in
     fallback_calls().
     """
-    if not (torch.compiler.is_compiling() or (is_causal and attn_mask is not None)):
+    if not (torch.compiler.is_compiling() or (attn_mask is not None and (is_causal or _is_learned(attn_mask)))):
         mask = attn_mask
         if (
             type(mask) is torch.Tensor
@@ -74,6 +74,11 @@ def scaled_dot_product_attention(
         if out is not None:
             return out
     return _attend_with_care(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def _is_learned(mask: torch.Tensor) -> bool:
+    """Even under no_grad, that decides the CPU's back end."""
+    return type(mask) in routing.PLAIN_TYPES and mask.requires_grad and mask.is_cpu
 
 
 def _attend_with_care(
@@ -91,6 +96,9 @@ def _attend_with_care(
         bias: Any = attn_mask
         attn_mask, is_causal = None, bias.variant.name == "UPPER_LEFT" or surely(bias.seq_len_q == bias.seq_len_kv)
         bottom_right = None if is_causal else bias
+        if not is_causal and _has_other_lengths(bias, query, key):  # PyTorch's back ends differ in what that means.
+            dispatch = functools.partial(bias._dispatch, query, key, value, bias, dropout_p, False, scale, enable_gqa)
+            return routing.hand_over(dispatch, "arguments", "a CausalBias has other lengths than query and key")  # type: ignore[no-any-return]
 
     def fallback() -> torch.Tensor:
         mask = attn_mask if bottom_right is None else bottom_right._materialize(query.device)
@@ -113,6 +121,14 @@ def _is_causal_bias(mask: object) -> bool:
     return not routing.is_plain(mask) and isinstance(
         mask, getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", ())
     )
+
+
+def _has_other_lengths(bias: Any, query: torch.Tensor, key: torch.Tensor) -> bool:
+    for tensor, length in ((query, bias.seq_len_q), (key, bias.seq_len_kv)):
+        has_a_length = routing.is_plain(tensor) and tensor.ndim > 1
+        if has_a_length and (is_mistake(tensor.shape[-2] != length) or differ(tensor.shape[-2], length)):
+            return True
+    return False
 
 
 def _attend(

@@ -43,6 +43,8 @@ def predict(
     (_, heads, queries, head_size), (_, key_heads, keys, value_head_size) = query.shape, value.shape
     if surely((query.stride()[3] != 1) | (key.stride()[3] != 1) | (value.stride()[3] != 1)):
         return MATH
+    if mask is not None and mask.requires_grad and not (query.is_cuda or needs_gradients):
+        return MATH  # Even under no_grad. With gradients, the call is PyTorch's anyway.
     if query.is_cuda:
         if mask is not None and mask.ndim > 0 and surely(mask.stride(-1) != 1):
             return MATH

@@ -320,6 +320,25 @@ def test_a_causal_bias_keeps_its_meaning_under_the_patch(device, make, dtype):
     torch.testing.assert_close(out.cpu(), expected(q, k, v, make(5, 9)._materialize()).to(dtype))
 
 
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("lengths", [(1, 9), (5, 1), (7, 7), (4, 9)], ids=str)
+def test_a_causal_bias_of_other_lengths_does_what_it_does_in_pytorch(lengths, is_compiled):
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, mask)
+
+    torch.compiler.reset()
+    inputs, mask = draw((1, 2, 5, 8), (1, 2, 9, 8), (1, 2, 9, 8)), bias.causal_lower_right(*lengths)
+    function = torch.compile(attend, dynamic=True, backend="eager") if is_compiled else attend
+    if lengths == (4, 9):
+        with patch_sdpa(), pytest.raises(RuntimeError, match="size"):
+            function(*inputs)
+        return
+    with patch_sdpa():
+        out = function(*inputs)
+    torch.testing.assert_close(out, attend(*inputs))
+
+
 @pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated, and nested tensors are a prototype.
 def test_nested_tensors_and_other_tracers_keep_working_under_the_patch():
     def attend(x):

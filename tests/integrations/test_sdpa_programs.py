@@ -73,6 +73,15 @@ def test_the_result_lies_in_memory_as_pytorchs(device, backend, dtype, order, is
         torch.testing.assert_close(result, expected, rtol=0, atol=2e-5 if dtype == torch.float32 else 2**-8)
 
 
+@pytest.mark.parametrize("learned", [torch.Tensor.requires_grad_, torch.nn.Parameter], ids=["tensor", "parameter"])
+def test_so_it_does_with_a_learned_mask_and_no_gradients(learned):
+    x, mask = draw((2, 4, 24, 16), (24, 24))
+    x, mask = stored_as(x, (0, 2, 1, 3)), learned(mask)
+    with torch.no_grad():
+        assert layout_of(ours(x, x, x, mask)) == layout_of(torch_sdpa(x, x, x, mask))
+        assert_same(lambda sdpa: sdpa(x, x, x, mask))
+
+
 @on_each_device
 @pytest.mark.parametrize("leading", [(), (2,), (2, 2, 2)], ids=str)
 @pytest.mark.parametrize("changed", ["result", "q", "k", "v", "mask"])
