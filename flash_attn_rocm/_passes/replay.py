@@ -23,6 +23,7 @@ _ADVICE = (
     "use_reentrant=False"
 )
 _SEEDED_BY_THE_CALLER = "flash_attn_rocm._compat.passes"  # Its backward pass is handed the seed.
+_SEEDED_BY_ITS_FORWARD_PASS = "flash_attn_rocm._passes.autograd", "_differentiate"
 _switches = 0
 
 
@@ -83,7 +84,7 @@ def _enclosing_functions() -> Iterator[tuple[str, Any]]:
         if code.co_name == "recompute_fn":  # Checkpointing without reentry, for whichever node needed a tensor first.
             return
         module = frame.f_globals.get("__name__", "")
-        if module == _SEEDED_BY_THE_CALLER:
+        if module == _SEEDED_BY_THE_CALLER or (module, code.co_name) == _SEEDED_BY_ITS_FORWARD_PASS:
             return
         if (
             code.co_name in ("forward", "backward")

@@ -15,6 +15,8 @@ from flash_attn_rocm.integrations.overrides import Redirect
 from flash_attn_rocm.integrations.patch import Patch, lock
 from flash_attn_rocm.integrations.sdpa import scaled_dot_product_attention
 
+_REPLICATE = "_replicate_for_data_parallel"
+
 
 def patch_diffusers(model: Any) -> Patch:
     """Run the attention of a diffusers model, or of every model in a pipeline, on our kernels.
@@ -61,6 +63,8 @@ def _redirect(module: torch.nn.Module) -> Callable[[], None]:
     """Return the step that undoes it."""
     redirected = module.forward if isinstance(module.forward, _RedirectedForward) else _RedirectedForward(module)
     module.forward = redirected
+    if not redirected.wraps_instance_attribute:  # Another library's `forward` stays the original's without us too.
+        vars(module)[_REPLICATE] = functools.partial(_replicate, module)
     redirected.patches += 1
     return functools.partial(_restore, module, redirected)
 
@@ -72,3 +76,15 @@ def _restore(module: torch.nn.Module, redirected: _RedirectedForward) -> None:
             module.forward = redirected.__wrapped__
         else:
             del module.forward
+            vars(module).pop(_REPLICATE, None)
+
+
+def _replicate(module: torch.nn.Module) -> torch.nn.Module:
+    """nn.DataParallel's replica gets the module's attributes, and with them a `forward` that runs the original."""
+    replica: torch.nn.Module = getattr(type(module), _REPLICATE)(module)
+    del vars(replica)[_REPLICATE]
+    if isinstance(shared := replica.forward, _RedirectedForward) and not shared.wraps_instance_attribute:
+        del replica.forward
+        if shared.patches:
+            _redirect(replica)
+    return replica

@@ -1,6 +1,7 @@
 """patch_sdpa and patch_diffusers among function modes, subclasses, other patches and checkpoints."""
 
 import contextlib
+import copy
 import functools
 import itertools
 from unittest import mock
@@ -187,6 +188,24 @@ def test_a_patched_model_compiles_whole_with_its_checkpoints(also):
     assert sum(ran.values()) == 6
     assert not is_patched(model)
     torch.testing.assert_close(result, results(checkpointed))
+
+
+@pytest.mark.parametrize("is_a_copy", [False, True])
+def test_a_replica_for_data_parallel_runs_its_own_weights(is_a_copy):
+    class WeightedAttention(Attention):
+        def forward(self, x):
+            return super().forward(x) * self.weight
+
+    model, (x,) = WeightedAttention(), draw((1, 2, 5, 8))
+    model.weight = torch.nn.Parameter(torch.tensor(1.0))
+    before = set(vars(model))
+    with patch_diffusers(model), kernels_run() as ran:
+        replica = (copy.deepcopy(model) if is_a_copy else model)._replicate_for_data_parallel()
+        replica.weight = torch.tensor(3.0)  # As torch.nn.parallel.replicate gives it that device's.
+        result = replica(x)
+    assert ran
+    torch.testing.assert_close(result, 3 * model(x))
+    assert set(vars(model)) == before
 
 
 def test_a_patched_attention_module_can_be_exported_by_itself():
@@ -391,6 +410,17 @@ def test_a_call_that_goes_to_pytorch_with_gradients_does_so_in_both_runs_of_a_ch
     backend = torch.nn.attention.SDPBackend.MATH
     expected = gradient_of(reentrant, model, "cpu")
     torch.testing.assert_close(gradient_of(reentrant, model, "cpu", patch_sdpa, patch_sdpa), expected)
+
+
+def test_a_backward_pass_that_repeats_its_forward_pass_does_not_hide_a_switch():
+    model = Attention(0.3)
+    with patch_sdpa():
+        exported = torch.export.export(model, (draw((1, 2, 9, 8))[0],)).module()
+    x = draw((1, 2, 9, 8))[0].requires_grad_()
+    with patch_sdpa():
+        out = reentrant(lambda x: model(exported(x)), x)
+    with pytest.raises(RuntimeError, match=r"until backward\(\) has returned"):
+        out.sum().backward()
 
 
 def test_a_mask_that_requires_a_gradient_only_when_recomputed_is_refused():
