@@ -13,7 +13,7 @@ from support.routes import library
 
 from flash_attn_rocm import patch_diffusers, patch_sdpa, sparsify_diffusers
 from flash_attn_rocm.integrations import diffusers_layouts
-from flash_attn_rocm.integrations.sparse import run
+from flash_attn_rocm.integrations.sparse import padding, run, settings
 
 diffusers = library("diffusers")
 TEXT, VIDEO = 12, 4 * 36 * 32
@@ -209,10 +209,30 @@ def test_only_that_pipeline_changes_and_patches_end_in_any_order(calls):
     assert (type(pipeline), vars(pipeline)) == (Pipeline, before)
 
 
-def test_a_buffer_that_is_refilled_with_a_bias_is_no_longer_taken_for_padding():
-    padding, x, buffer = run.Padding(), torch.ones(1, 3, 1, 8), torch.tensor([0, 0, -torch.inf])
-    assert padding.kept_keys(buffer, x, x).flatten().tolist() == [True, True, False]
-    assert padding.kept_keys(buffer.copy_(torch.tensor([0, 1, 2])), x, x) is None
+@pytest.mark.parametrize(("mode", "waits"), [(torch.no_grad, True), (torch.inference_mode, False)])
+def test_a_buffer_that_is_refilled_with_a_bias_is_no_longer_taken_for_padding(mode, waits, monkeypatch):
+    if waits:
+        monkeypatch.setattr(padding, "_reading_waits", lambda _: True)
+    with mode():
+        reader, x, buffer = padding.Padding({}), torch.ones(1, 3, 1, 8), torch.tensor([0, 0, -torch.inf])
+        assert reader.kept_keys(buffer, x, x).flatten().tolist() == [True, True, False]
+        assert reader.kept_keys(buffer.copy_(torch.tensor([0, 1, 2])), x, x) is None
+
+
+@pytest.mark.parametrize("refill", ["padding", "bias", "bias in the next call"])
+@torch.inference_mode()
+def test_a_refill_that_only_a_wait_would_show_ends_the_run_with_an_error(refill, monkeypatch):
+    monkeypatch.setattr(padding, "_reading_waits", lambda _: True)
+    x, buffer = torch.ones(1, 3, 1, 8), torch.tensor([0, 0, -torch.inf])
+    outcome = pytest.raises(RuntimeError, match="refilled") if refill == "bias" else contextlib.nullcontext()
+    with outcome, run.sampling(settings.Settings("fast", 0)) as sampling:
+        reader = run.Pass(sampling, False, None)._padding
+        reader.kept_keys(buffer, x, x)
+        if refill == "bias in the next call":
+            reader = run.Pass(sampling, False, None)._padding
+        kept = reader.kept_keys(buffer.copy_(torch.tensor([0, -torch.inf if refill == "padding" else 1, 0])), x, x)
+        assert kept is None if refill == "bias in the next call" else kept.flatten().tolist() == [True, False, True]
+        reader.kept_keys(buffer.zero_(), x, x)
 
 
 def test_an_interrupt_leaves_nothing_behind():

@@ -8,9 +8,13 @@ _HIDDEN = -9000.0  # Models add -inf, the dtype's lowest value, or -10000, which
 
 
 class Padding:
-    """Reading an additive mask waits for the GPU, so the last verdict is kept. Use one for one pass of a model."""
+    """Reading an additive mask waits for the GPU, so the last verdict is kept. Use one for one pass of a model.
 
-    def __init__(self) -> None:
+    Inference mode hides a refill. So each GPU notes in `was_right` whether the verdicts held, for the run to read.
+    """
+
+    def __init__(self, was_right: dict[torch.device, torch.Tensor]) -> None:
+        self._was_right = was_right
         self._mask: torch.Tensor | None = None  # Held, so that no other mask gets its address.
         self._identity: tuple[object, ...] = ()
         self._is_padding = False
@@ -27,11 +31,19 @@ class Padding:
         if not mask.is_floating_point():
             return mask if mask.dtype == torch.bool else None
         kept = mask == 0
-        if (identity := _identity(mask)) != self._identity:
-            self._mask, self._identity = mask, identity
-            # A finite mask that hides all keys hides none.
-            self._is_padding = bool((kept | (mask <= _HIDDEN)).all() & kept.any(3).all())
+        if (identity := _identity(mask)) != self._identity or not _reading_waits(mask):
+            self._mask, self._identity, self._is_padding = mask, identity, bool(_only_hides(mask, kept))
+        elif self._is_padding:
+            self._was_right[mask.device] = _only_hides(mask, kept) & self._was_right.get(mask.device, True)
         return kept if self._is_padding else None
+
+
+def _reading_waits(mask: torch.Tensor) -> bool:
+    return not mask.is_cpu
+
+
+def _only_hides(mask: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+    return (kept | (mask <= _HIDDEN)).all() & kept.any(3).all()  # A finite mask that hides all keys hides none.
 
 
 def _identity(mask: torch.Tensor) -> tuple[object, ...]:

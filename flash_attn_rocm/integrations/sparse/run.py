@@ -33,6 +33,7 @@ class Run:
         self.settings, self.meter = settings, Meter()
         self.exact_calls = collections.Counter[str]()  # By reason.
         self.refusals: dict[object, str | None] = {}  # What the core did with the first call of each kind.
+        self.padding_was_right: dict[torch.device, torch.Tensor] = {}
 
     def describe(self) -> str:
         sparse, exact = self.meter.calls, self.exact_calls.total()
@@ -48,6 +49,11 @@ class Run:
 def sampling(settings: Settings) -> Iterator[Run]:
     """A run that is interrupted logs nothing: its GPU may be unable to answer."""
     yield (run := Run(settings))
+    if not all(run.padding_was_right.values()):
+        raise RuntimeError(
+            "sparse attention took a bias for padding, so this result is wrong: an additive mask was refilled within "
+            'one call of the model. Give each mask a tensor of its own, or use the quality "8-bit"'
+        )
     line = f"flash_attn_rocm sparse attention ({settings.quality}): {run.describe()}."
     # A script that has not set up logging is shown warnings only.
     _logger.log(logging.INFO if run.meter.calls and _logger.hasHandlers() else logging.WARNING, "%s", line)
@@ -63,7 +69,8 @@ class Pass:
     """One call of the model. `generated` is None if the model's tokens are unknown."""
 
     def __init__(self, run: Run, is_dense: bool, generated: Generated | None) -> None:
-        self._run, self._is_dense, self._generated, self._padding = run, is_dense, generated, Padding()
+        self._run, self._is_dense, self._generated = run, is_dense, generated
+        self._padding = Padding(run.padding_was_right)
 
     def note_exact(self, reason: str) -> None:
         self._run.exact_calls["dense start" if self._is_dense else reason] += 1
