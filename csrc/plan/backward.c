@@ -48,19 +48,10 @@ static float *in_workspace(const far_forward_args *forward, int64_t first_float)
   return fits ? (float *)forward->workspace + first_float : NULL;
 }
 
-/* Whether dQ is corrected by the keys' centre (kernels/gradients/residues.h). Delta's error only matters beside a dQ
- * that many keys have averaged down, or in fp32. */
-static bool wants_centres(const far_backward_args *args) {
-  enum { FEWEST_KEYS = 2048 };
-  const far_forward_args *forward = args->forward;
-  const int64_t keys = far_smaller(far_key_room(forward), forward->window_left + forward->window_right + 1);
-  return args->has_all_keys && (keys >= FEWEST_KEYS || forward->dtype == FAR_FLOAT32);
-}
-
 far_backward_kernel_args far_describe_backward(const far_family *family, const far_backward_args *args) {
   const far_forward_args *forward = args->forward;
   const workspace_layout layout = lay_out_workspace(family, forward);
-  const bool has_centres = wants_centres(args) && layout.units > layout.centres;
+  const bool has_centres = args->has_all_keys && layout.units > layout.centres;
   return (far_backward_kernel_args){
       .dp_operand = far_describe_tensor(&args->out_gradient, forward->dtype),
       .lse_gradient = args->lse_gradient,

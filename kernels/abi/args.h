@@ -72,8 +72,7 @@ typedef struct far_kernel_order {
 typedef struct far_softmax_state {
   float max;
   float sum;
-  float rounded_sum; /* Of the weights as the second product takes them; 0 unless kSumsRoundedWeights and out_remainder.
-                      */
+  float rounded_sum; /* 0, or as in matrix/rounded_sums.h. */
 } far_softmax_state;
 
 typedef struct far_forward_kernel_args {

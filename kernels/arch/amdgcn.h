@@ -186,6 +186,10 @@ FAR_DEVICE u32 pack_weights(float first, float second) {
 template <Dtype kDtype>
 constexpr bool kPackingLosesNans = kDtype == Dtype::bf16;
 
+// See matrix/rounded_sums.h.
+template <Dtype kDtype>
+constexpr bool kSumsRoundedWeights = kDtype == Dtype::bf16;
+
 // What pack_weights() makes of one.
 FAR_DEVICE float bf16_weight(float weight) { return bits_as<float>(plus_half_of_bf16_ulp(weight) & 0xffff0000); }
 

@@ -159,8 +159,9 @@ FAR_DEVICE u32 pack_weights(float first, float second) {
 template <Dtype>
 constexpr bool kPackingLosesNans = false;
 
-// What pack_weights() makes of one.
-FAR_DEVICE float bf16_weight(float weight) { return bits_as<float>(pack<Dtype::bf16>(0.0f, weight)); }
+// See matrix/rounded_sums.h.
+template <Dtype kDtype>
+constexpr bool kSumsRoundedWeights = kDtype != Dtype::fp32;
 
 FAR_DEVICE u32 shared_address(const char *pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 

@@ -43,7 +43,14 @@ concept MatrixPassing = requires(BlockOf<M> block, PackedOf<M> words, char *memo
 
 // Optional: sums of an operand's rows, as cheap as one product.
 template <class M>
-concept SumsRows = requires(OperandOf<M> rows, float sum) { M::add_row_sums(rows, sum, sum); };
+concept SumsRows = requires(OperandOf<M> rows, float sum) { M::template add_row_sums<Dtype::bf16>(rows, sum, sum); };
+
+// Optional: such sums of weights, which err as the sums of P V do. weight_sum() turns a lane's into the row's.
+template <class M>
+concept SumsWeights = requires(OperandOf<M> (&weights)[1], float sum) {
+  M::template add_weight_sums<Dtype::bf16>(weights, sum, sum);
+  { M::template weight_sum<Dtype::bf16>(sum) } -> Like<float>;
+};
 
 // Optional, with one row to a lane: packed_weights() in bf16, which adds the even and the odd weights to two sums in
 // the same instructions.

@@ -65,13 +65,28 @@ struct Matrix {
   }
 
   // Adds the rows of an operand, by a product with quarters: each of a row's four lanes gets its share.
-  template <Dtype kDtype = Dtype::bf16>
+  template <Dtype kDtype>
   FAR_DEVICE static void add_row_sums(const Operand &rows, float &first, float &second) {
     constexpr u32 kQuarters = kDtype == Dtype::fp16 ? 0x34003400 : 0x3e803e80;
     float sums[4] = {first, 0.0f, second, 0.0f};
     mma_16x8x16<kDtype>(sums, rows, kQuarters, kQuarters);
     first = sums[0];
     second = sums[2];
+  }
+
+  // The unit cuts each product off just below the last bit of its sum, so 100,000 keys lose about 0.05% of V's offset.
+  // Weights lose as much if their factor has a full mantissa, as the largest number below 1 has.
+  template <Dtype kDtype, int kBlocks>
+  FAR_DEVICE static void add_weight_sums(const Operand (&weights)[kBlocks], float &first, float &second) {
+    constexpr u32 kFactors = kDtype == Dtype::fp16 ? 0x3bff3bff : 0x3f7f3f7f;
+    float sums[4] = {first, 0.0f, second, 0.0f};
+    FAR_UNROLL for (int k = 0; k < kBlocks; k++) mma_16x8x16<kDtype>(sums, weights[k], kFactors, kFactors);
+    first = sums[0];
+    second = sums[2];
+  }
+  template <Dtype kDtype>
+  FAR_DEVICE static float weight_sum(float sum) {
+    return __builtin_fmaf(sum, kDtype == Dtype::fp16 ? 1.0f / 2047 : 1.0f / 255, sum);
   }
 
   // Pairs of lanes exchange words, to write 8 bytes each.

@@ -12,11 +12,6 @@ FAR_DEVICE constexpr far_softmax_state no_keys_yet(bool is_sound = true) {
   return {.max = kLowest, .sum = is_sound ? 0.0f : kNan, .rounded_sum = 0.0f};
 }
 
-// Rounding the weights to bf16 scales a row's output by rounded_sum / sum. That is within the output's own rounding,
-// but not the remainder's: where V has an offset, it would be most of delta's error.
-template <Dtype kDtype>
-constexpr bool kSumsRoundedWeights = kDtype == Dtype::bf16;
-
 FAR_DEVICE far_softmax_state shrunk(far_softmax_state state, float max, float shrink) {
   return {max, state.sum * shrink, state.rounded_sum * shrink};
 }

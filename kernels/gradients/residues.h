@@ -54,11 +54,11 @@ class Residues {
   template <class Scores>
   FAR_DEVICE void add_slopes(const Scores &p, const Scores &slopes) {
     FAR_UNROLL for (int r = 0; r < Layout::kRows; r++) {
-      FAR_UNROLL for (int c = 0; c < Layout::kColumns; c++) {
-        mean_slopes_[r] += Layout::get(p, r, c) * Layout::get(slopes, r, c);
-      }
+      FAR_UNROLL for (int c = 0; c < Layout::kColumns; c++)
+          add_slope(r, Layout::get(p, r, c), Layout::get(slopes, r, c));
     }
   }
+  FAR_DEVICE void add_slope(int r, float p, float slope) { mean_slopes_[r] += p * slope; }
 
   // How many times the centre row r must lose. For all threads.
   FAR_DEVICE float excess(const far_backward_kernel_args &args, const Work<S> &work, int r) const {

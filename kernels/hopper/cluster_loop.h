@@ -6,7 +6,6 @@
 #pragma once
 
 #include "hopper/cluster_merge.h"
-#include "hopper/rounded_sums.h"
 
 namespace far {
 
@@ -97,7 +96,7 @@ class ClusterLoop {
       state.sum += scores[e];
     }
     const Matrix::Operand weights = Matrix::weight_operand<S::kDtype>(scores);
-    add_rounded_weights<S::kDtype>(args_, states_, {weights});
+    if (wants_rounded_sums<S::kDtype>(args_)) add_rounded_weights<S::kDtype>(states_, {weights});
     FAR_UNROLL for (int c = 0; c < S::kChannelBlocks; c++) {
       FAR_UNROLL for (int e = 0; e < kLaneElements; e++) out_[c][e] *= shrink[Matrix::lane_row(e)];
       out_[c] = Matrix::multiply_add<S::kDtype>(weights, Keys::operand(keys + Keys::kBytes, 0, c), out_[c]);

@@ -3,6 +3,7 @@
 
 #include "common/merge_splits.h"
 #include "hopper/cluster_memory.h"
+#include "matrix/rounded_sums.h"
 
 namespace far {
 
@@ -83,7 +84,7 @@ class ClusterMerge {
                           const far_softmax_state (&states)[Matrix::kLaneRows]) {
     WaveResult &result = result_of(wave_index());
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
-      const far_softmax_state state = {states[r].max, Matrix::row_sum(states[r].sum), states[r].rounded_sum};
+      const far_softmax_state state = whole_row<S::kDtype>(states[r]);
       const u32 row = Matrix::query(r);
       if (row >= head_.rows) continue;
       if (Matrix::first_column() == 0) result.states[row] = state;

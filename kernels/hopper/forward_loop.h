@@ -5,8 +5,8 @@
 
 #include "common/finish_row.h"
 #include "common/mask.h"
-#include "hopper/rounded_sums.h"
 #include "hopper/softmax.h"
+#include "matrix/rounded_sums.h"
 
 namespace far {
 
@@ -125,7 +125,7 @@ class HopperLoop : Consumer<S> {
 
   FAR_DEVICE void round_weights() {
     Base::round_into(weights_, scores_);
-    add_rounded_weights<S::kDtype>(args_.problem, softmax_.states, weights_);
+    if (wants_rounded_sums<S::kDtype>(args_.problem)) add_rounded_weights<S::kDtype>(softmax_.states, weights_);
   }
 
   FAR_DEVICE void accumulate() {
@@ -158,7 +158,8 @@ class HopperLoop : Consumer<S> {
     float factors[Matrix::kLaneRows];
     const auto finished = [&](int r) { return finish_keys<S::kDtype>(problem, states[r]); };
     FAR_UNROLL for (int r = 0; r < Matrix::kLaneRows; r++) {
-      states[r].sum = Matrix::row_sum(piece.is_sound ? states[r].sum : kNan);
+      if (!piece.is_sound) states[r].sum = kNan;
+      states[r] = whole_row<S::kDtype>(states[r]);
       factors[r] = finished(r).output_scale(problem);
     }
     if (is_whole) for_each_element(out_, [&](float &sum, int r, int) { sum *= factors[r]; });

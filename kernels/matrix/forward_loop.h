@@ -33,7 +33,7 @@ class ForwardLoop {
     step_.rows.begin();
     queries_.finish(query_memory());
 
-    if (Step::kCanSumOperands && step_.args.out_remainder) {
+    if (Step::kCanSumOperands && wants_rounded_sums<S::kDtype>(step_.args)) {
       steps<Step::kCanSumOperands>(blocks, first);
     } else {
       steps<false>(blocks, first);
@@ -73,7 +73,7 @@ class ForwardLoop {
       }
       accumulate<S, typename Step::Values>(step_.rows.out, value_memory(buffer), [&](int q, int k) {
         const Matrix::Operand weights = Matrix::join(Matrix::kIssueWidth > 1 ? words[q][k] : pack(q, k));
-        if constexpr (kSumsOperands) step_.rows.sum_rounded_weights(q, weights);
+        if constexpr (kSumsOperands) add_rounded_weights<S::kDtype>(step_.rows.states[q], {weights});
         return weights;
       });
     }

@@ -58,7 +58,7 @@ class ForwardStep {
   // its own. Dropout needs the sums before it drops.
   static constexpr bool kTrains = S::kMode != Mode::sparse;
   static constexpr bool kCanSumOperands =
-      kTrains && kSumsRoundedWeights<S::kDtype> && SumsRows<Matrix> && !has_options(S::kMode);
+      kTrains && kSumsRoundedWeights<S::kDtype> && SumsWeights<Matrix> && !has_options(S::kMode);
 
   const far_forward_kernel_args &args;
   const Work<S> work;

@@ -2,15 +2,10 @@
 #pragma once
 
 #include "common/finish_row.h"
+#include "matrix/rounded_sums.h"
 #include "matrix/wave_scores.h"
 
 namespace far {
-
-// From the sums of one lane's columns to those of the row.
-template <Dtype kDtype>
-FAR_DEVICE far_softmax_state whole_row(far_softmax_state lane) {
-  return {lane.max, Matrix::row_sum(lane.sum), kSumsRoundedWeights<kDtype> ? Matrix::row_sum(lane.rounded_sum) : 0.0f};
-}
 
 template <class S>
 concept WaveRowsShape = WaveShape<S> && !S::kIsDkDv && requires(int block) {
@@ -31,7 +26,9 @@ class WaveRows : public WaveScores<S> {
   PerRow<far_softmax_state> states;  // A lane sums only its own columns.
 
   FAR_DEVICE WaveRows(const far_forward_kernel_args &args, const Work<S> &work)
-      : Base(args, work), logit_scale_(args.logit_scale), out_remainder_(args.out_remainder) {}
+      : Base(args, work),
+        logit_scale_(args.logit_scale),
+        out_remainder_(wants_rounded_sums<S::kDtype>(args) ? args.out_remainder : nullptr) {}
 
   FAR_DEVICE void begin() {
     const far_softmax_state state = no_keys_yet(work_.is_sound());
@@ -127,20 +124,23 @@ class WaveRows : public WaveScores<S> {
     return Matrix::packed_weights<S::kDtype>(Base::scores[q][k]);
   }
 
-  // The rounded weights' sums, from a block's operand, where the matrix unit can.
-  template <class M = Matrix>
-  FAR_DEVICE void sum_rounded_weights(int q, const typename M::Operand &weights) {  // NOLINT(*-redundant-typename)
-    M::add_row_sums(weights, states[q][0].rounded_sum, states[q][1].rounded_sum);
-  }
-
+  // In a loop that does not sum the second product's operands.
   FAR_DEVICE void sum_rounded_weights() {
     if (!kSumsRoundedWeights<S::kDtype> || !out_remainder_) [[likely]]
       return;
     FAR_OPTIONAL_BRANCH();
-    for_each_score([&](float weight, int q, int r, int) {
-      states[q][r].rounded_sum += bf16_weight(fresh(weight));
-      return weight;
-    });
+    if constexpr (SumsWeights<Matrix> && kSumsRoundedWeights<S::kDtype>) {
+      FAR_UNROLL for (int q = 0; q < S::kQueryBlocks; q++) {
+        FAR_UNROLL for (int k = 0; k < S::kKeyBlocks; k++) {
+          add_rounded_weights<S::kDtype>(states[q], {Matrix::join(packed_weights(q, k))});
+        }
+      }
+    } else {
+      for_each_score([&](auto weight, int q, int r, int) {
+        states[q][r].rounded_sum += bf16_weight(fresh(weight));
+        return weight;
+      });
+    }
   }
 
   // Dropout, on weights that the sums already have.
@@ -274,7 +274,7 @@ class WaveRows : public WaveScores<S> {
 
   Matrix::Packed words_[S::kQueryBlocks][S::kKeyBlocks];
   Held<float> logit_scale_;
-  Held<char *> out_remainder_;
+  Held<char *> out_remainder_;  // Null unless rounded weights are summed.
 };
 
 }  // namespace far

@@ -31,6 +31,9 @@ class VectorBackwardLoop {
   using Products = VectorProducts<S>;
   using Arithmetic = Derivatives<S, ThreadLayout<S>>;
   static constexpr int kGradients = S::kIsDkDv ? 2 : 1;
+  // A softcap's slopes fit in the registers only as fp16, like its dS. The other dtypes go without the residues then:
+  // they never round their weights, so their delta is close.
+  static constexpr bool kKeepsSlopes = !S::kIsDkDv && S::kDtype == Dtype::fp16;
 
  public:
   using Args = far_backward_kernel_args;
@@ -57,13 +60,17 @@ class VectorBackwardLoop {
                       [&] { products_.fetch_value_slab(streamed(kGradients - 1, step)); });
 
       derivatives_.subtract_deltas(ds, step);
-      derivatives_.apply_p(thread_, ds, step, derivatives_.needs_care(step));
+      if constexpr (kKeepsSlopes) {
+        apply_p_keeping_slopes(ds, step);
+      } else {
+        derivatives_.apply_p(thread_, ds, step, derivatives_.needs_care(step));
+      }
 
       if constexpr (S::kIsDkDv) {
         derivatives_.prepare_p_for_dv(thread_.scores, step);
         products_.accumulate(sums_[1], thread_.scores, streamed(1, step),
                              [&] { products_.fetch_value_slab(streamed(0, step)); });
-      } else {
+      } else if constexpr (!kKeepsSlopes) {
         residues_.add(ds);
       }
       const Step next = steps.after(step), fetched = steps.has(next) ? next : step;  // After the last step, in vain.
@@ -87,9 +94,29 @@ class VectorBackwardLoop {
     products_.fetch_score_slab(stationary_[0], streamed(0, step));
   }
 
-  // There are no registers for a softcap's slopes. Only fp16 rounds its weights here, so delta is fairly close anyway.
+  // The residues are of dS before a softcap's slope.
+  FAR_DEVICE void apply_p_keeping_slopes(Products::Scores &ds, Step step) {
+    float evens[S::kThreadRows];
+    u32 pairs[S::kThreadRows][S::kThreadKeys / 2];
+    derivatives_.apply_p(thread_, ds, step, derivatives_.needs_care(step), [&](int r, int c, float slope) {
+      if (c % 2 == 0) evens[r] = slope;
+      if (c % 2 == 1) pairs[r][c / 2] = pack<Dtype::fp16>(evens[r], slope);
+    });
+    residues_.add(ds);
+    if (!derivatives_.is_capped()) return;
+    FAR_OPTIONAL_BRANCH();
+    thread_.for_each_row([&](int r) {
+      FAR_UNROLL for (int c = 0; c < S::kThreadKeys; c++) {
+        const float slope = widen<Dtype::fp16>(static_cast<unsigned short>(pairs[r][c / 2] >> c % 2 * 16));
+        residues_.add_slope(r, thread_.scores[r][c], slope);
+        ds[r][c] *= slope;
+        FAR_OPAQUE("v", ds[r][c]);
+      }
+    });
+  }
+
   FAR_DEVICE void subtract_residues() {
-    if (!args_.key_centres || derivatives_.is_capped()) return;
+    if (!args_.key_centres || (!kKeepsSlopes && derivatives_.is_capped())) return;
     float excess[S::kThreadRows];
     thread_.for_each_row([&](int r) { excess[r] = residues_.excess(args_, work_, r); });
     for_each_channel_pair([&](int c, int channel) {

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import c_api, c_api_cases, int8_cases, rules
 from support.c_api_cases import NAMED, Gradients
-from support.cases import Case
+from support.cases import SUMMED, Case
 from support.ci import IN_CI, LONG
 from support.common import kernels_run
 from support.gradient_properties import FULL_NANS, PROPERTIES, SPOILT, WITH_FP32_INPUTS, check_that_any_nan_counts
@@ -120,6 +120,15 @@ def test_an_error_in_delta_does_not_meet_the_keys_offset(hip, device, site, mask
         return (dq - exact).norm() / exact.norm()
 
     assert error() < error(has_all_keys=False) / 20
+
+
+@pytest.mark.parametrize(
+    ("site", "case"),
+    [(site, case) for case in SUMMED for site in itertools.chain(*sites.serving(case)) if site.dtype == "fp16"],
+    ids=str,
+)
+def test_the_rounding_of_fp16_weights_does_not_meet_the_keys_offset(hip, device, site, case):
+    c_api_cases.run_and_check(device, Mirror(hip), Gradients(case), site.dtype)
 
 
 def backward_kernels(hip, case, multiprocessors, **more):

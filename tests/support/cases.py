@@ -47,7 +47,9 @@ class Case(reference_case.Case):
         """Return the gradients of the output, laid out like q, and of the LSE, which may be None."""
         generator = self.generator("gradients")
         shape = (self.batch, self.queries, self.heads, self.value_head_size or self.head_size)
-        of_out = lay_out(self.layout, "q", torch.randn(shape, generator=generator).to(device, dtype))
+        is_summed = self.data == "offset_summed"  # As under out.sum(), where all of V's offsets add up in delta.
+        values = torch.ones(shape) if is_summed else torch.randn(shape, generator=generator)
+        of_out = lay_out(self.layout, "q", values.to(device, dtype))
         if not self.lse_gradient:
             return of_out, None
         return of_out, torch.randn(self.batch, self.heads, self.queries, generator=generator).to(device)
@@ -65,12 +67,16 @@ class Case(reference_case.Case):
         cancels_in_fp32 = is_fp32 and (offset or self.data == "sink")
         if not cancels_in_fp32:
             expected.check(gradients)
-        for name, gradient, exact in zip(("dq", "dk", "dv"), gradients[:3], expected.exact, strict=True):
-            error, rounding = ((x.to(exact.device) - exact).norm() / exact.norm() for x in (gradient, exact.to(dtype)))
+        for name, ours, exact, own in zip(
+            ("dq", "dk", "dv"), gradients[:3], expected.exact, expected.plain, strict=True
+        ):
+            results = ours, exact.to(dtype), own
+            error, rounding, plain = ((x.to(exact.device) - exact).norm() / exact.norm() for x in results)
             if offset:
                 assert error <= MOST_OFFSET_ERROR, f"{name}: {error:.2%}"
             if cancels_in_fp32 and not self.softcap:  # Under a softcap the vector loop subtracts no residue.
-                assert error <= MOST_CANCELLING_FP32_ERROR, f"{name}: {error:.2%}"
+                floor = 3 * plain if self.data == "offset_summed" else 0  # There fp32 itself is not that close.
+                assert error <= max(MOST_CANCELLING_FP32_ERROR, floor), f"{name}: {error:.2%}"
             if self.data == "peaked" and not is_fp32:
                 assert error <= MOST_PEAKED_ERROR * rounding, f"{name} has {error / rounding:.1f} times its rounding"
 
@@ -103,7 +109,7 @@ def _reshape_distribution(case, q, k, v, dtype, generator):
     match case.data:
         case "mean_three":  # Truncated probabilities bias such outputs low; zero-mean values would hide it.
             v += 3
-        case "offset":  # dP - delta and the sum over keys in dQ are both small differences of large terms.
+        case "offset" | "offset_summed":  # dP - delta and dQ's sum over keys are small differences of large terms.
             k, v = k + 8, v + 8
         case "offset_by_channel":
             k, v = (x + 8 * torch.randn(1, 1, *x.shape[2:], generator=generator).sign() for x in (k, v))
@@ -489,6 +495,12 @@ def _with_gradients(cases):
     return tuple(case for case in cases if max(case.head_size, case.value_head_size or 0) <= PADDED_HEAD_SIZES[-1])
 
 
+SUMMED = (
+    Case("summed", 40, 300, 128, data="offset_summed"),
+    Case("summed-few-keys", 70, 3, 64, heads=4, key_heads=1, data="offset_summed"),
+    Case("summed-window", 150, 170, 64, data="offset_summed", window_size=(40, 0)),
+    Case("summed-softcap", 40, 300, 64, data="offset_summed", softcap=50.0),
+)
 # Where a delta from the rounded output would spoil dQ and dK.
 ILL_CONDITIONED = (
     Case("offset", 40, 600, 32, data="offset"),
@@ -506,6 +518,7 @@ ILL_CONDITIONED = (
     Case("offset-row-mask", 8, 2100, 32, data="offset", mask=("bool", "qk")),
     Case("offset-sinks", 8, 2100, 32, heads=2, data="offset", sinks=(30.0, -math.inf)),
     Case("offset-decode", 2, 1100, 32, heads=4, key_heads=1, data="offset"),
+    *SUMMED,
     Case("peaked", 100, 200, 32, heads=2, data="peaked"),
     Case("peaked-tiny", 3, 6, 8, batch=64, data="peaked"),
     Case("peaked-general", 100, 200, heads=2, data="peaked", causal=True, alibi="shared"),
