@@ -33,7 +33,9 @@ struct FinishedRow {
 
   // Packs the remainders of two channels of the output.
   FAR_DEVICE auto remainder_packer() const {
-    const bool is_known = kSumsRoundedWeights<kDtype> && keys.rounded_sum > 0.0f;
+    // Beside one heavy key, the weights' sum loses what values of mixed signs do not. In fp16 that would show.
+    constexpr float kLeastSum = kDtype == Dtype::fp16 ? 16 << kWeightExponent<kDtype> : 0;
+    const bool is_known = kSumsRoundedWeights<kDtype> && keys.rounded_sum > kLeastSum;
     const float gain = is_known ? (keys.sum - keys.rounded_sum) * fast_reciprocal(keys.rounded_sum) : 0.0f;
     return [gain](float first, float second) {
       const Vector<float, 2> lost = remainders<kDtype>(first, second);

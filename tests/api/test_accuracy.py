@@ -142,7 +142,9 @@ def test_gpu_gradients_at_full_size(case, dtype):
 @pytest.mark.usefixtures("loop")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("mask", [None, ("bool_padding", "k")], ids=str)
-@pytest.mark.parametrize(("data", "tokens"), [("offset", 75_600), ("offset_summed", 16_384)])
+@pytest.mark.parametrize(
+    ("data", "tokens"), [("offset", 75_600), ("offset_summed", 16_384), ("sink_about_zero", 16_384)]
+)
 def test_gpu_long_sums_do_not_spoil_dq(data, tokens, mask, dtype):
     """A matrix unit's sums lose a little with each key, and with so many rows the keys are not split."""
     case, rows = cases.Case("long-sums", tokens, tokens, 128, heads=2, data=data, mask=mask), slice(256)
@@ -150,7 +152,10 @@ def test_gpu_long_sums_do_not_spoil_dq(data, tokens, mask, dtype):
     out_gradient, _ = case.result_gradients(dtype, "cuda")
     exact = ExpectedGradients(q[:, rows], k, v, out_gradient[:, rows], **options).exact[0]
     dq = torch_api.gradients(case, (q, k, v), options, out_gradient)[0][:, rows]
-    assert (dq - exact).norm() <= cases.MOST_OFFSET_ERROR * exact.norm()
+    if data.startswith("offset"):
+        assert (dq - exact).norm() <= cases.MOST_OFFSET_ERROR * exact.norm()
+    else:
+        assert (dq - exact).norm() <= cases.MOST_PEAKED_ERROR * (exact.to(dtype) - exact).norm()
 
 
 @on_each_device

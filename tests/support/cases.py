@@ -118,8 +118,8 @@ def _reshape_distribution(case, q, k, v, dtype, generator):
             k, v = k + parts, v + parts
         case "peaked":
             q, k, v = (18 * torch.rand(x.shape, generator=generator) - 9 for x in (q, k, v))
-        case "sink":  # The first key outweighs each other one by more than fp16's normal range below 1.
-            q[..., 0], k[..., 0], v = 8, 0, v + 3
+        case "sink" | "sink_about_zero":  # The first key outweighs each other by more than fp16's normal range below 1.
+            q[..., 0], k[..., 0], v = 8, 0, v + (3 if case.data == "sink" else 0)
             k[:, 0, :, 0] = 11 * case.head_size**0.5 / 8
         case "outliers":
             q, k, v = (x * (1 + 19 * (torch.rand(x.shape, generator=generator) < 0.002)) for x in (q, k, v))
