@@ -1,8 +1,8 @@
 // The offset that the keys of one head of a sequence share, for gradients/residues.h.
 //
-// It is a mean of evenly spaced keys that the mask shows, weighted by 1 / length^4. That keeps it within a few lengths
-// of the shortest, so whatever the others hold, the correction is not much larger than the error that it is meant
-// for. A mean that chance explains counts as 0, which leaves such a dQ exactly as it was.
+// It is a mean of evenly spaced keys that the window and the masks show, weighted by 1 / length^4. That keeps it within
+// a few lengths of the shortest, so whatever the others hold, the correction is not much larger than the error that it
+// is meant for. A mean that chance explains counts as 0, which leaves such a dQ exactly as it was.
 #pragma once
 
 #include "common/elements.h"
@@ -32,7 +32,8 @@ class KeyCentre {
       : problem_(problem),
         sequence_(problem.sequences.key_offsets ? varlen_keys(problem, entry) : batched_sequence(problem, entry)),
         head_(head),
-        samples_(smaller(sequence_.keys, clamped(sequence_.keys / kKeysPerSample, kFewestSamples, kMostSamples))) {}
+        keys_(smaller(sequence_.keys, queries(problem, entry) + problem.window_left)),
+        samples_(smaller(keys_, clamped(keys_ / kKeysPerSample, kFewestSamples, kMostSamples))) {}
 
   FAR_DEVICE void find(float *centre) {
     FAR_KEEP_LOOP for (int first = 0; first < samples_; first += kAtOnce * kKeysTogether) {
@@ -62,6 +63,13 @@ class KeyCentre {
   }
 
  private:
+  FAR_DEVICE static int queries(const far_forward_kernel_args &problem, int entry) {
+    const int *offsets = problem.sequences.query_offsets;
+    if (!offsets) return problem.query_length;
+    const int first = clamped(offsets[entry], 0, problem.query_length);
+    return clamped(offsets[entry + 1], first, problem.query_length) - first;
+  }
+
   FAR_DEVICE static int first_channel(int chunk) {
     return (chunk * kKeyLanes + static_cast<int>(lane_index() % kKeyLanes)) * kElements;
   }
@@ -85,22 +93,28 @@ class KeyCentre {
   // The samples take in both ends, one of which padding leaves alone.
   FAR_DEVICE int key_of(int wanted) const {
     const int sample = smaller(wanted, samples_ - 1);
-    const int half = samples_ / 2, step = static_cast<int>(static_cast<u32>(sequence_.keys) / samples_);
-    return sample < half ? sample * step : sequence_.keys - 1 - (sample - half) * step;
+    const int half = samples_ / 2, step = static_cast<int>(static_cast<u32>(keys_) / samples_);
+    return sequence_.keys - (sample < half ? keys_ - sample * step : 1 + (sample - half) * step);
   }
 
-  // To the query on its diagonal, which causal, banded and blocked masks all keep. A low finite bias hides a key too.
+  // To the query on its diagonal, which causal, banded and blocked masks all keep, in each head of the group. A low
+  // finite bias hides a key too. A NaN does not, or it would change the other heads' bits.
   FAR_DEVICE bool is_shown(int key) const {
     constexpr float kHidingBias = -16.0f;
     const int queries = problem_.query_length;
-    const float share = static_cast<float>(key) * fast_reciprocal(static_cast<float>(sequence_.keys));
+    const float share = static_cast<float>(key - (sequence_.keys - keys_)) * fast_reciprocal(static_cast<float>(keys_));
     const int token = smaller(static_cast<int>(share * static_cast<float>(queries)), queries - 1);
-    const char *row = Row{sequence_.entry, token, head_ * problem_.group}.in(problem_.mask);
-    float bias = 0.0f;
-    with_mask_element(problem_.mask.kind, [&](auto element) {
-      bias = mask_bias<kDtype, decltype(element)>(read_mask<decltype(element)>(problem_, row, key));
-    });
-    return bias > kHidingBias;
+    const bool differs_by_head = problem_.mask.head_stride != 0 || problem_.block_mask.head_stride != 0;
+    bool is_hidden = false;
+    FAR_KEEP_LOOP for (int member = 0; member < (differs_by_head ? problem_.group : 1); member++) {
+      const Row row = {sequence_.entry, token, head_ * problem_.group + member};
+      with_mask_element(problem_.mask.kind, [&](auto element) {
+        const u32 bits = read_mask<decltype(element)>(problem_, row.in(problem_.mask), key);
+        is_hidden |= mask_bias<kDtype, decltype(element)>(bits) <= kHidingBias;
+      });
+      if (problem_.block_mask.data) is_hidden |= !block_is_seen(problem_, row, key);
+    }
+    return !is_hidden;
   }
 
   FAR_DEVICE void load(Chunk (&key)[kLaneChunks], int token) const {
@@ -127,7 +141,9 @@ class KeyCentre {
 
   const far_forward_kernel_args &problem_;
   const Sequence sequence_;
-  const int head_, samples_;
+  const int head_;
+  const int keys_;  // The sequence's last ones, which some row's window reaches.
+  const int samples_;
   float sums_[kSums] = {};
 };
 

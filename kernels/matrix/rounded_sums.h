@@ -9,7 +9,7 @@
 
 namespace far {
 
-// fp16's rounding is left to the keys' centre, so it needs them only where a row is long enough for that loss.
+// fp16's rounding is left to the keys' centre, so it needs them only where a row may be long enough for that loss.
 template <Dtype kDtype>
 FAR_DEVICE bool wants_rounded_sums(const far_forward_kernel_args &args) {
   constexpr int kShortRow = 4096;

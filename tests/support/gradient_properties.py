@@ -21,10 +21,14 @@ HIDING = (
     Case("hidden-by-a-finite-mask", 8, 2100, 32, mask=("lowest", "k")),
     Case("hidden-by-each-row's-mask", 8, 2100, 32, mask=("bool", "qk")),
     Case("hidden-by-a-window", 8, 2100, 32, window_size=(20, 0)),
+    Case("hidden-by-a-window-in-few-keys", 8, 1000, 32, window_size=(20, 0)),
+    Case("hidden-by-blocks", 8, 2047, 32, blocks="qk"),
+    Case("hidden-from-one-head-of-two", 8, 2100, 32, heads=2, key_heads=1, mask=("bool", "hqk")),
 )
 ON_ITSELF = Case("peaked-on-itself", 64, 64, 32)
 WITH_FP32_INPUTS = Case("nan-payloads", 20, 24, 32, heads=2)
 IN_A_GROUP = Case("nan-in-a-group", 20, 20, 32, heads=4, key_heads=2, window_size=(0, 0), softcap=9.0)
+IN_A_MASK = Case("nan-in-a-mask", 32, 32, 32, heads=2, key_heads=1, data="offset", mask=("bias", "hqk"))
 FULL_NANS = (0x7FFFFFFF, -1)  # As int32. Adding half an ulp of bf16 carries them over into a zero.
 
 
@@ -69,6 +73,15 @@ def check_that_nan_spares_its_group(case, dtype, device, differentiate):
     assert torch.equal(dq[:, :, 0], clean[:, :, 0])
 
 
+def check_that_nan_in_a_mask_spares_its_group(case, dtype, device, differentiate):
+    """The heads of a group share the keys' centre. Each key is a sample for it here."""
+    tensors, options = case.inputs(dtype, device)
+    out_gradient, _ = case.result_gradients(dtype, device)
+    clean = differentiate(tensors, options, out_gradient)[0]
+    options["attn_mask"][0, 5, 5] = torch.nan
+    assert torch.equal(differentiate(tensors, options, out_gradient)[0][:, :, 1], clean[:, :, 1])
+
+
 def check_that_hidden_keys_do_not_spoil_dq(case, dtype, device, differentiate):
     """Most samples for the keys' centre fall on hidden keys here, or all of them."""
     (q, k, v), options = case.inputs(dtype, device)
@@ -77,11 +90,18 @@ def check_that_hidden_keys_do_not_spoil_dq(case, dtype, device, differentiate):
         shown = slice(1000, 1020)
         hidden, kept = (False, True) if mask.dtype == torch.bool else (torch.finfo(dtype).min, 0)
         mask.fill_(hidden)[..., shown] = kept
+        if case.heads > 1:  # The first sees only the huge keys.
+            mask[0] = ~mask[0]
+    elif case.blocks:
+        shown = slice(960, 1024)
+        options["block_mask"].fill_(False)[..., 15] = True
+    else:
+        k[:, -1] = 0  # The one visible key that is sure to be a sample then has no weight.
     usual = k[:, shown].clone()
     k.fill_(1e4)[:, shown] = usual
     out_gradient, _ = case.result_gradients(dtype, device)
-    exact = ExpectedGradients(q, k, v, out_gradient, **options).exact[0]
-    dq = differentiate((q, k, v), options, out_gradient)[0]
+    exact = ExpectedGradients(q, k, v, out_gradient, **options).exact[0][:, :, -1]
+    dq = differentiate((q, k, v), options, out_gradient)[0][:, :, -1]
     assert (dq - exact).norm() <= MOST_OFFSET_ERROR * exact.norm()
 
 
@@ -100,5 +120,6 @@ PROPERTIES = (
     *((check_that_nan_reaches_dv, case) for case in SPOILT),
     (check_that_any_nan_counts, WITH_FP32_INPUTS),
     (check_that_nan_spares_its_group, IN_A_GROUP),
+    (check_that_nan_in_a_mask_spares_its_group, IN_A_MASK),
     *((check_that_hidden_keys_do_not_spoil_dq, case) for case in HIDING),
 )
