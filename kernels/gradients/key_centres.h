@@ -42,7 +42,7 @@ class KeyCentre {
         return first + i * kKeysTogether + static_cast<int>(thread_index() / kKeyLanes);
       };
       FAR_UNROLL for (int i = 0; i < kAtOnce; i++) load(keys[i], key_of(sample(i)));
-      FAR_UNROLL for (int i = 0; i < kAtOnce; i++) add(keys[i], sample(i) < samples_ && is_shown(key_of(sample(i))));
+      FAR_UNROLL for (int i = 0; i < kAtOnce; i++) add(keys[i], sample(i) < samples_ && is_shown(sample(i)));
     }
     if (!gather()) return;
 
@@ -97,23 +97,28 @@ class KeyCentre {
     return sequence_.keys - (sample < half ? keys_ - sample * step : 1 + (sample - half) * step);
   }
 
-  // To the query on its diagonal, which causal, banded and blocked masks all keep, in each head of the group. A low
-  // finite bias hides a key too. A NaN does not, or it would change the other heads' bits.
-  FAR_DEVICE bool is_shown(int key) const {
-    constexpr float kHidingBias = -16.0f;
-    const int queries = problem_.query_length;
-    const float share = static_cast<float>(key - (sequence_.keys - keys_)) * fast_reciprocal(static_cast<float>(keys_));
+  // To the query on its diagonal, which causal, banded and blocked masks all keep, or to the one half the queries away.
+  // The heads of a group take turns.
+  FAR_DEVICE bool is_shown(int sample) const {
+    const int key = key_of(sample), queries = problem_.query_length;
+    const float place = static_cast<float>(key - (sequence_.keys - keys_)) + 0.5f;
+    const float share = place * fast_reciprocal(static_cast<float>(keys_));
     const int token = smaller(static_cast<int>(share * static_cast<float>(queries)), queries - 1);
-    const bool differs_by_head = problem_.mask.head_stride != 0 || problem_.block_mask.head_stride != 0;
-    bool is_hidden = false;
-    FAR_KEEP_LOOP for (int member = 0; member < (differs_by_head ? problem_.group : 1); member++) {
-      const Row row = {sequence_.entry, token, head_ * problem_.group + member};
-      with_mask_element(problem_.mask.kind, [&](auto element) {
-        const u32 bits = read_mask<decltype(element)>(problem_, row.in(problem_.mask), key);
-        is_hidden |= mask_bias<kDtype, decltype(element)>(bits) <= kHidingBias;
-      });
-      if (problem_.block_mask.data) is_hidden |= !block_is_seen(problem_, row, key);
-    }
+    const int opposite = token < queries / 2 ? token + queries / 2 : token - queries / 2;
+    const u32 turn = sample * 0x9e3779b9u;  // Golden-ratio steps spread evenly over any group, with no division.
+    const int head = head_ * problem_.group + static_cast<int>(u64{turn} * static_cast<u32>(problem_.group) >> 32);
+    const bool is_on_diagonal = sees({sequence_.entry, token, head}, key);
+    return sees({sequence_.entry, opposite, head}, key) || is_on_diagonal;
+  }
+
+  // A low finite bias hides a key too. A NaN does not, or it would change the bits of the group's other heads.
+  FAR_DEVICE bool sees(Row row, int key) const {
+    constexpr float kHidingBias = -16.0f;
+    bool is_hidden = problem_.block_mask.data && !block_is_seen(problem_, row, key);
+    with_mask_element(problem_.mask.kind, [&](auto element) {
+      const u32 bits = read_mask<decltype(element)>(problem_, row.in(problem_.mask), key);
+      is_hidden |= mask_bias<kDtype, decltype(element)>(bits) <= kHidingBias;
+    });
     return !is_hidden;
   }
 

@@ -23,8 +23,9 @@ HIDING = (
     Case("hidden-by-a-window", 8, 2100, 32, window_size=(20, 0)),
     Case("hidden-by-a-window-in-few-keys", 8, 1000, 32, window_size=(20, 0)),
     Case("hidden-by-blocks", 8, 2047, 32, blocks="qk"),
-    Case("hidden-from-one-head-of-two", 8, 2100, 32, heads=2, key_heads=1, mask=("bool", "hqk")),
+    Case("hidden-from-one-head-of-two", 8, 64, 32, heads=2, key_heads=1, mask=("bool", "hqk")),
 )
+IN_HALVES = Case("masked-in-halves", 128, 128, 32, heads=2, key_heads=1, data="offset_summed")
 ON_ITSELF = Case("peaked-on-itself", 64, 64, 32)
 WITH_FP32_INPUTS = Case("nan-payloads", 20, 24, 32, heads=2)
 IN_A_GROUP = Case("nan-in-a-group", 20, 20, 32, heads=4, key_heads=2, window_size=(0, 0), softcap=9.0)
@@ -87,7 +88,7 @@ def check_that_hidden_keys_do_not_spoil_dq(case, dtype, device, differentiate):
     (q, k, v), options = case.inputs(dtype, device)
     shown = slice(-30, None)
     if (mask := options.get("attn_mask")) is not None:
-        shown = slice(1000, 1020)
+        shown = slice(1000, 1020) if case.heads == 1 else slice(32, None)
         hidden, kept = (False, True) if mask.dtype == torch.bool else (torch.finfo(dtype).min, 0)
         mask.fill_(hidden)[..., shown] = kept
         if case.heads > 1:  # The first sees only the huge keys.
@@ -103,6 +104,19 @@ def check_that_hidden_keys_do_not_spoil_dq(case, dtype, device, differentiate):
     exact = ExpectedGradients(q, k, v, out_gradient, **options).exact[0][:, :, -1]
     dq = differentiate((q, k, v), options, out_gradient)[0][:, :, -1]
     assert (dq - exact).norm() <= MOST_OFFSET_ERROR * exact.norm()
+
+
+def check_that_masks_leave_the_keys_centre(case, dtype, device, differentiate):
+    """No key is seen by both heads, or by the row on its diagonal."""
+    tensors, options = case.inputs(dtype, device)
+    out_gradient, _ = case.result_gradients(dtype, device)
+    crossed = ~torch.eye(2, dtype=torch.bool, device=device)
+    for blocks in (crossed[:, None].repeat(1, 2, 1), crossed):
+        whole = blocks.repeat_interleave(64, -1).repeat_interleave(64, -2)
+        exact = ExpectedGradients(*tensors, out_gradient, attn_mask=whole).exact[0]
+        for mask in ({"attn_mask": whole}, {"block_mask": blocks}):
+            dq = differentiate(tensors, options | mask, out_gradient)[0]
+            assert (dq - exact).norm() <= MOST_OFFSET_ERROR * exact.norm()
 
 
 def check_that_tiny_probabilities_count(case, dtype, device, differentiate):
@@ -121,5 +135,6 @@ PROPERTIES = (
     (check_that_any_nan_counts, WITH_FP32_INPUTS),
     (check_that_nan_spares_its_group, IN_A_GROUP),
     (check_that_nan_in_a_mask_spares_its_group, IN_A_MASK),
+    (check_that_masks_leave_the_keys_centre, IN_HALVES),
     *((check_that_hidden_keys_do_not_spoil_dq, case) for case in HIDING),
 )
