@@ -97,7 +97,7 @@ class VectorBackwardLoop {
   // The residues are of dS before a softcap's slope.
   FAR_DEVICE void apply_p_keeping_slopes(Products::Scores &ds, Step step) {
     float evens[S::kThreadRows];
-    u32 pairs[S::kThreadRows][S::kThreadKeys / 2];
+    u32 pairs[S::kThreadRows][S::kThreadKeys / 2] = {};  // Left unset, they would take nine more registers.
     derivatives_.apply_p(thread_, ds, step, derivatives_.needs_care(step), [&](int r, int c, float slope) {
       if (c % 2 == 0) evens[r] = slope;
       if (c % 2 == 1) pairs[r][c / 2] = pack<Dtype::fp16>(evens[r], slope);
@@ -106,19 +106,30 @@ class VectorBackwardLoop {
     if (!derivatives_.is_capped()) return;
     FAR_OPTIONAL_BRANCH();
     thread_.for_each_row([&](int r) {
+      float mean_slope = 0.0f;
       FAR_UNROLL for (int c = 0; c < S::kThreadKeys; c++) {
         const float slope = widen<Dtype::fp16>(static_cast<unsigned short>(pairs[r][c / 2] >> c % 2 * 16));
-        residues_.add_slope(r, thread_.scores[r][c], slope);
+        mean_slope += thread_.scores[r][c] * slope;
         ds[r][c] *= slope;
         FAR_OPAQUE("v", ds[r][c]);
       }
+      mean_slope_ += in_lane_of(r, ThreadLayout<S>::row_sum(mean_slope));
+      FAR_OPAQUE("v", mean_slope_);
     });
+  }
+
+  FAR_DEVICE static float in_lane_of(int r, float value) {
+    static_assert(S::kThreadRows <= S::kRowLanes);
+    return static_cast<int>(fresh(S::row_lane())) == r ? value : 0.0f;
   }
 
   FAR_DEVICE void subtract_residues() {
     if (!args_.key_centres || (!kKeepsSlopes && derivatives_.is_capped())) return;
     float excess[S::kThreadRows];
-    thread_.for_each_row([&](int r) { excess[r] = residues_.excess(args_, work_, r); });
+    thread_.for_each_row([&](int r) {
+      if constexpr (kKeepsSlopes) residues_.add_slope(r, 1.0f, in_lane_of(r, mean_slope_));
+      excess[r] = residues_.excess(args_, work_, r);
+    });
     for_each_channel_pair([&](int c, int channel) {
       const Vector<float, 2> pair = channel_pair(key_centre(args_, work_), channel, channels(0));
       thread_.for_each_row(
@@ -173,6 +184,7 @@ class VectorBackwardLoop {
   ThreadScores<S> thread_;
   Arithmetic derivatives_;
   Residues<S, ThreadLayout<S>> residues_;
+  float mean_slope_ = 0.0f;  // A row's lane r keeps that of the thread's row r, for want of registers.
   Products products_;
   const Products::StationaryRows stationary_[2];
   Products::Sums sums_[kGradients] = {};
