@@ -23,9 +23,13 @@ HIDING = (
     Case("hidden-by-a-window", 8, 2100, 32, window_size=(20, 0)),
     Case("hidden-by-a-window-in-few-keys", 8, 1000, 32, window_size=(20, 0)),
     Case("hidden-by-blocks", 8, 2047, 32, blocks="qk"),
-    Case("hidden-from-one-head-of-two", 8, 64, 32, heads=2, key_heads=1, mask=("bool", "hqk")),
+    Case("hidden-from-one-head-of-two", 8, 2100, 32, heads=2, key_heads=1, mask=("bool", "hqk")),
+    Case("hidden-from-one-head-in-few-keys", 8, 64, 32, heads=2, key_heads=1, mask=("bool", "hqk")),
+    Case("hidden-from-one-head-of-many", 2, 2100, 32, heads=11, key_heads=1, mask=("bool", "hqk")),
+    Case("hidden-from-one-head-by-blocks", 2, 2047, 32, heads=3, key_heads=1, blocks="hqk"),
 )
 IN_HALVES = Case("masked-in-halves", 128, 128, 32, heads=2, key_heads=1, data="offset_summed")
+BETWEEN_SAMPLES = Case("masked-between-samples", 32, 128, 32, heads=2, key_heads=1, data="offset_summed")
 ON_ITSELF = Case("peaked-on-itself", 64, 64, 32)
 WITH_FP32_INPUTS = Case("nan-payloads", 20, 24, 32, heads=2)
 IN_A_GROUP = Case("nan-in-a-group", 20, 20, 32, heads=4, key_heads=2, window_size=(0, 0), softcap=9.0)
@@ -78,6 +82,8 @@ def check_that_nan_in_a_mask_spares_its_group(case, dtype, device, differentiate
     """The heads of a group share the keys' centre. Each key is a sample for it here."""
     tensors, options = case.inputs(dtype, device)
     out_gradient, _ = case.result_gradients(dtype, device)
+    options["attn_mask"][:, :, 5] = -torch.inf
+    options["attn_mask"][0, 5, 5] = 0  # Only this entry shows the key.
     clean = differentiate(tensors, options, out_gradient)[0]
     options["attn_mask"][0, 5, 5] = torch.nan
     assert torch.equal(differentiate(tensors, options, out_gradient)[0][:, :, 1], clean[:, :, 1])
@@ -88,21 +94,21 @@ def check_that_hidden_keys_do_not_spoil_dq(case, dtype, device, differentiate):
     (q, k, v), options = case.inputs(dtype, device)
     shown = slice(-30, None)
     if (mask := options.get("attn_mask")) is not None:
-        shown = slice(1000, 1020) if case.heads == 1 else slice(32, None)
+        shown = slice(1000, 1020) if case.keys > 1020 else slice(32, None)
         hidden, kept = (False, True) if mask.dtype == torch.bool else (torch.finfo(dtype).min, 0)
         mask.fill_(hidden)[..., shown] = kept
-        if case.heads > 1:  # The first sees only the huge keys.
-            mask[0] = ~mask[0]
     elif case.blocks:
         shown = slice(960, 1024)
-        options["block_mask"].fill_(False)[..., 15] = True
+        (mask := options["block_mask"]).fill_(False)[..., 15] = True
     else:
         k[:, -1] = 0  # The one visible key that is sure to be a sample then has no weight.
+    if case.heads > 1:  # The others see only the huge keys.
+        mask[1:] = ~mask[1:]
     usual = k[:, shown].clone()
     k.fill_(1e4)[:, shown] = usual
     out_gradient, _ = case.result_gradients(dtype, device)
-    exact = ExpectedGradients(q, k, v, out_gradient, **options).exact[0][:, :, -1]
-    dq = differentiate((q, k, v), options, out_gradient)[0][:, :, -1]
+    exact = ExpectedGradients(q, k, v, out_gradient, **options).exact[0][:, :, 0]
+    dq = differentiate((q, k, v), options, out_gradient)[0][:, :, 0]
     assert (dq - exact).norm() <= MOST_OFFSET_ERROR * exact.norm()
 
 
@@ -117,6 +123,18 @@ def check_that_masks_leave_the_keys_centre(case, dtype, device, differentiate):
         for mask in ({"attn_mask": whole}, {"block_mask": blocks}):
             dq = differentiate(tensors, options | mask, out_gradient)[0]
             assert (dq - exact).norm() <= MOST_OFFSET_ERROR * exact.norm()
+
+
+def check_that_unsampled_keys_have_a_centre(case, dtype, device, differentiate):
+    """Every fourth key is a sample, counted from either end. The first head sees none of them."""
+    tensors, options = case.inputs(dtype, device)
+    out_gradient, _ = case.result_gradients(dtype, device)
+    unsampled = torch.arange(case.keys, device=device) % 4 == 1
+    for second in (unsampled, ~unsampled, torch.zeros_like(unsampled)):
+        mask = {"attn_mask": torch.stack([unsampled, second])[:, None]}
+        exact = ExpectedGradients(*tensors, out_gradient, **mask).exact[0]
+        dq = differentiate(tensors, options | mask, out_gradient)[0]
+        assert (dq - exact).norm() <= MOST_OFFSET_ERROR * exact.norm()
 
 
 def check_that_tiny_probabilities_count(case, dtype, device, differentiate):
@@ -136,5 +154,6 @@ PROPERTIES = (
     (check_that_nan_spares_its_group, IN_A_GROUP),
     (check_that_nan_in_a_mask_spares_its_group, IN_A_MASK),
     (check_that_masks_leave_the_keys_centre, IN_HALVES),
+    (check_that_unsampled_keys_have_a_centre, BETWEEN_SAMPLES),
     *((check_that_hidden_keys_do_not_spoil_dq, case) for case in HIDING),
 )
