@@ -50,6 +50,10 @@ def _results_and_sources(line):
     return _registers(" ".join(operands[:count])), _registers(" ".join(operands[count:]))
 
 
+def _written(pattern, lines):
+    return set().union(*(_results_and_sources(line)[0] for line in filter(re.compile(pattern).match, lines)))
+
+
 def barriers_with_lds_outstanding(code):
     """A fence's wait can be dropped where only the loop's previous step makes it necessary."""
     # Each path starts at an access, and ends at the next one or at a wait that covers it. LDS answers in order.
@@ -97,10 +101,12 @@ def scalars_read_after_a_divergent_loop(code):
         branch = code.reached(latch, re.compile("branch").search)[-1]
         stay, leave = code.successors(branch)[:: 1 if "execnz" in code.lines[branch] else -1]
         body = [code.lines[index] for index in code.reached(stay, lambda line, end=code.lines[branch]: line is end)]
-        values = filter(re.compile(r"s_(?!(and|x?or)\w*_b(32|64))").match, body)  # Masks of lanes may leave a loop.
-        for register in set().union(*(_results_and_sources(line)[0] for line in values)):
+        # Masks of lanes may leave a loop. Logic makes them, or moves into a register that the loop joins with exec.
+        masks = _written(r"s_and\w* s.*, exec", body) - _written(r"s_(?!(and|x?or|mov)\w*_b(32|64))", body)
+        for register in _written(r"s_(?!(and|x?or)\w*_b(32|64))", body):
             after = code.reached(leave, lambda line, name=register: name in _results_and_sources(line)[0])
-            found += [code.lines[index] for index in after if register in _results_and_sources(code.lines[index])[1]]
+            reads = (code.lines[index] for index in after if register in _results_and_sources(code.lines[index])[1])
+            found += [line for line in reads if not (register in masks and line.startswith("s_and"))]
     return found
 
 
