@@ -50,8 +50,15 @@ def _results_and_sources(line):
     return _registers(" ".join(operands[:count])), _registers(" ".join(operands[count:]))
 
 
-def _written(pattern, lines):
-    return set().union(*(_results_and_sources(line)[0] for line in filter(re.compile(pattern).match, lines)))
+def _written(lines):
+    return set().union(*(_results_and_sources(line)[0] for line in lines))
+
+
+def _moved_masks(body, values):
+    """The registers that a loop joins with exec, and in which `values` puts only a constant or another of them."""
+    joined = _written(filter(re.compile(r"s_and\w* s.*, exec").match, body))
+    others = (line for line in values if not (line.startswith("s_mov_b") and _results_and_sources(line)[1] <= joined))
+    return joined - _written(others)
 
 
 def barriers_with_lds_outstanding(code):
@@ -101,9 +108,10 @@ def scalars_read_after_a_divergent_loop(code):
         branch = code.reached(latch, re.compile("branch").search)[-1]
         stay, leave = code.successors(branch)[:: 1 if "execnz" in code.lines[branch] else -1]
         body = [code.lines[index] for index in code.reached(stay, lambda line, end=code.lines[branch]: line is end)]
-        # Masks of lanes may leave a loop. Logic makes them, or moves into a register that the loop joins with exec.
-        masks = _written(r"s_and\w* s.*, exec", body) - _written(r"s_(?!(and|x?or|mov)\w*_b(32|64))", body)
-        for register in _written(r"s_(?!(and|x?or)\w*_b(32|64))", body):
+        # Masks of lanes may leave a loop. Logic makes them, or moves do.
+        values = list(filter(re.compile(r"s_(?!(and|x?or)\w*_b(32|64))").match, body))
+        masks = _moved_masks(body, values)
+        for register in _written(values):
             after = code.reached(leave, lambda line, name=register: name in _results_and_sources(line)[0])
             reads = (code.lines[index] for index in after if register in _results_and_sources(code.lines[index])[1])
             found += [line for line in reads if not (register in masks and line.startswith("s_and"))]

@@ -13,7 +13,7 @@ LOADS = [f"global_load_dword v{number}, v[{number + 20}:{number + 21}], off" for
 LOOP = (".LBB0_1:", "s_add_i32 s4, s4, 1", "s_andn2_b64 exec, exec, s[0:1]", "s_cbranch_execnz .LBB0_1")
 SKIP = ("s_and_saveexec_b64 s[0:1], vcc", "s_cbranch_execz .LBB0_1", "v_mov_b32_e32 v2, 0", ".LBB0_1:")
 COPY, REJOIN, ELSE = "v_mov_b32_e32 v0, v1", "s_or_b64 exec, exec, s[0:1]", "s_andn2_saveexec_b64 s[0:1], s[0:1]"
-MOVE, MERGE, AND = "s_mov_b32 s6, s4", "s_andn2_b32 s6, s6, exec_lo", "s_and_b32 s7, s6, s8"
+MOVE, MERGE, AND = "s_mov_b32 s6, 0", "s_andn2_b32 s6, s6, exec_lo", "s_and_b32 s7, s6, s8"
 EXCHANGE = "v_permlanex16_b32 v0, v0, s4, s5"
 STEP = (".LBB0_1:", "s_barrier", "ds_write_b32 v0, v1", "ds_bpermute_b32 v2, v3, v4")
 AGAIN = "s_cbranch_scc1 .LBB0_1"
@@ -34,7 +34,13 @@ EXAMPLES = [
             [*LOOP[:2], *inside, *LOOP[2:], REJOIN, after],
             [*LOOP[:2], MOVE, MERGE, *LOOP[2:], REJOIN, AND],
         )
-        for inside, after in (([MOVE], AND), ([MERGE, "s_add_i32 s6, s4, 1"], AND), ([MOVE, MERGE], "v_mov_b32 v0, s6"))
+        for inside, after in (
+            ([MOVE], AND),
+            (["s_mov_b32 s6, s4"], AND),
+            (["s_mov_b32 s6, s4", MERGE], AND),
+            ([MERGE, "s_add_i32 s6, s4, 1"], AND),
+            ([MOVE, MERGE], "v_mov_b32 v0, s6"),
+        )
     ),
     (
         "divisions_through_fp32",
